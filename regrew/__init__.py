@@ -1,0 +1,1 @@
+"""Maximize E[R] − G in JAX."""

@@ -1,0 +1,1 @@
+"""What every layer shares: types, input checks, parameters, reports and control flow."""

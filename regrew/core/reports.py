@@ -1,0 +1,118 @@
+"""How a method tells the loop what happened: a `Report` anywhere in its state."""
+
+import dataclasses
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrew.core.types import Array, Metrics, Params, Tree
+
+
+class Status(enum.IntEnum):
+    """Why a run ended. From `NOT_FINITE` on it is trouble, and the step that met it is discarded."""
+
+    OK = 0
+    STOPPED = 1
+    INTERRUPTED = 2
+    NOT_FINITE = 3
+    HOST_ERROR = 4
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.OK: "it took every step",
+    Status.STOPPED: "`until` was met",
+    Status.INTERRUPTED: "it was interrupted",
+    Status.NOT_FINITE: "the reward, the gradient or the parameters became NaN or infinite. "
+    "Lower the learning rate, or check the reward and the log-probability",
+    Status.HOST_ERROR: "a Python function called from the loop failed",
+}
+
+
+class Count(NamedTuple):
+    """A running total, exact up to 2⁶⁴ without x64: two 32-bit words."""
+
+    words: Array  # (2,) uint32: high, low
+
+    @staticmethod
+    def of(amount: Any = 0) -> "Count":
+        """Returns the count of a Python int, or of an integer array below 2³²."""
+        if isinstance(amount, int):
+            return Count(jnp.asarray(np.array(divmod(amount, 2**32), np.uint32)))
+        return Count(jnp.asarray(amount).astype(jnp.uint32) * np.array([0, 1], np.uint32))
+
+    def plus(self, other: "Count") -> "Count":
+        words = self.words + other.words
+        carry = (words[1] < self.words[1]).astype(jnp.uint32)
+        return Count(words + carry * np.array([1, 0], np.uint32))
+
+    def approximate(self) -> Array:
+        words = self.words.astype(float)
+        return words[..., 0] * 2.0**32 + words[..., 1]
+
+    def exact(self) -> np.ndarray:
+        words = np.asarray(self.words, np.int64)
+        return (words[..., 0] << 32) + words[..., 1]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What a method says about its last update. Like all state, it keeps its shapes from `init` on.
+
+    Attributes:
+        metrics: Values of this step, for the history.
+        counts: Running totals, such as "samples". Those of several reports add.
+        status: A `Status` as an int32 array, or None from a method that meets no trouble of its own.
+        solution: The point to report, where that is not the parameters.
+        statistics: New values for `PolicyParams.statistics`.
+    """
+
+    metrics: Metrics = dataclasses.field(default_factory=dict)
+    counts: dict[str, Count] = dataclasses.field(default_factory=dict)
+    status: Array | None = None
+    solution: Params = None
+    statistics: Tree = None
+
+    def after(self, earlier: "Report") -> "Report":
+        """Returns this report with the earlier one's counts added in."""
+        counts = dict(earlier.counts)
+        for name, count in self.counts.items():
+            counts[name] = counts[name].plus(count) if name in counts else count
+        return dataclasses.replace(self, counts=counts)
+
+    def with_metrics(self, **metrics: Array) -> "Report":
+        return dataclasses.replace(self, metrics=self.metrics | metrics)
+
+
+def find(kind: Any, state: Tree) -> list[Any]:
+    """Returns the outermost nodes of a type in a state, in the chain's order."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def merged(state: Tree) -> Report:
+    """Merges a state's reports. Counts add, as do rewards; any other repeated metric gets a number."""
+    total = Report()
+    for position, report in enumerate(find(Report, state), 1):
+        metrics = dict(total.metrics)
+        for name, value in report.metrics.items():
+            if name == "reward" and name in metrics:
+                metrics[name] = metrics[name] + value
+            else:
+                metrics[f"{name}_{position}" if name in metrics else name] = value
+        statuses = [status for status in (total.status, report.status) if status is not None]
+        total = Report(
+            metrics,
+            report.after(total).counts,
+            jnp.max(jnp.stack(statuses)) if statuses else None,
+            total.solution if report.solution is None else report.solution,
+            total.statistics if report.statistics is None else report.statistics,
+        )
+    return total

@@ -1,0 +1,19 @@
+import os
+
+# Set before JAX starts, for the sharding tests.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=20, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield
