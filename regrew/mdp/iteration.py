@@ -1,0 +1,135 @@
+"""Modified policy iteration, carried out on advantages.
+
+The loop never forms r + γPV − V from V. It keeps that table, and moves it by γPδ − δ when V moves by δ. So
+rounding is relative to what is left to correct, not to V, and float32 converges at any discount. With the
+residual ρ(s) = max_a advantage(s, a), the values are within max|ρ| / (1 − γ) of the optimal ones.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from regrew.core.types import Array, Scalar
+from regrew.mdp.kernel import Kernel
+
+MAX_ITERATIONS = 100_000
+# An evaluation runs in blocks of sweeps, until its change has shrunk by the forcing factor.
+_BLOCK, _MAX_BLOCKS, _FORCING = 4, 16, 0.1
+# A sparse chain of up to this many states is cheap to factorize.
+_SMALL = 256
+# A model that can be factorized is, if this many iterations of sweeps have not solved it.
+_PATIENCE = 8
+
+
+class Discounted(NamedTuple):
+    """A kernel P with its discount γ, and 1 − γ."""
+
+    kernel: Kernel
+    discount: Array
+    stopping: Array
+
+    @property
+    def factorizable(self) -> bool:
+        return self.kernel.next_states is None or len(self.kernel.next_states) <= _SMALL
+
+    def shaping(self, values: Array) -> Array:
+        """Returns γP·values − values."""
+        here = jnp.expand_dims(values, range(1, self.kernel.probabilities.ndim - 1))
+        return self.discount * self.kernel.drift(values) - self.stopping * here
+
+    def matrix(self) -> Array:
+        """Returns I − γP for a chain."""
+        identity = jnp.eye(len(self.kernel.probabilities), dtype=self.discount.dtype)
+        return self.stopping * identity + self.discount * (identity - self.kernel.dense())
+
+
+class Iterate(NamedTuple):
+    values: Array  # (S,)
+    advantages: Array  # (S, A): r + γP·values − values, plus `gain`
+    residual: Array  # (S,): the best advantage of each state
+    gain: Array  # what all residuals had in common: it is in `values` already
+    bound: Array  # on the distance from `values` to the answer, but for rounding
+    iterations: Array
+
+    @property
+    def rounding(self) -> Array:
+        return 16 * jnp.finfo(self.values.dtype).eps * jnp.max(jnp.abs(self.values))
+
+
+def iterate(
+    model: Discounted,
+    rewards: Array,
+    best: Callable[[Array], Array],
+    greedy: Callable[[Array], Kernel],
+    tolerance: Scalar | None = None,
+    max_iterations: int | Array = MAX_ITERATIONS,
+) -> Iterate:
+    """Solves best(r + γPV − V) = 0 for V.
+
+    Args:
+        best: Gives each state's best advantage. Adding a constant to the advantages must add it to this.
+        greedy: Gives the chain of the policy that attains it.
+        tolerance: The error to stop at. None is twice the allowance for rounding.
+    """
+
+    def centered(values: Array, advantages: Array, iterations: Array) -> Iterate:
+        # A constant residual is the slowest to decay, and is solved at once. Taking only the part that all
+        # states share, not their midpoint, leaves the zero of an absorbing state exact.
+        residual = best(advantages)
+        low, high = extremes(residual)
+        gain = jnp.clip(0, low, high)
+        bound = jnp.maximum(high - gain, gain - low) / model.stopping
+        return Iterate(values + gain / model.stopping, advantages, residual - gain, gain, bound, iterations)
+
+    def run(evaluate: Callable[[Discounted, Array], Array], limit: int | Array, start: Iterate) -> Iterate:
+        def unfinished(at: Iterate) -> Array:
+            goal = (
+                at.rounding if tolerance is None else jnp.maximum(tolerance - at.rounding, at.rounding / 16)
+            )
+            return (at.bound > goal) & (at.iterations < limit)
+
+        def improve(at: Iterate) -> Iterate:
+            move = evaluate(model._replace(kernel=greedy(at.advantages)), at.residual)
+            advantages = at.advantages - at.gain + model.shaping(move)
+            return centered(at.values + move, advantages, at.iterations + 1)
+
+        return jax.lax.while_loop(unfinished, improve, start)
+
+    start = centered(jnp.zeros(len(rewards), rewards.dtype), rewards, jnp.int32(0))
+    if not model.factorizable:
+        return run(_sweep, max_iterations, start)
+    return run(_factorize, max_iterations, run(_sweep, jnp.minimum(max_iterations, _PATIENCE), start))
+
+
+def extremes(values: Array) -> tuple[Array, Array]:
+    return jnp.min(values), jnp.max(values)
+
+
+def _factorize(chain: Discounted, rewards: Array) -> Array:
+    return jnp.linalg.solve(chain.matrix(), rewards)
+
+
+def _sweep(chain: Discounted, rewards: Array) -> Array:
+    """Returns the first terms of Σ (γP)ᵗ·rewards."""
+
+    def span(values: Array) -> Array:
+        low, high = extremes(values)
+        return high - low
+
+    def backup(values: Array) -> Array:
+        return rewards + chain.discount * chain.kernel.expect(values)
+
+    def block(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        values, _, blocks = carry
+        before = jax.lax.fori_loop(0, _BLOCK - 1, lambda _, values: backup(values), values)
+        values = backup(before)
+        return values, span(values - before), blocks + 1
+
+    change = span(rewards)
+    return jax.lax.while_loop(
+        lambda carry: (carry[1] > _FORCING * change) & (carry[2] < _MAX_BLOCKS),
+        block,
+        (rewards, change, jnp.int32(0)),
+    )[0]

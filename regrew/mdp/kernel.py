@@ -1,0 +1,83 @@
+"""Transition probabilities, dense or sparse, as a linear map."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from regrew.core.types import Array
+
+# Up to this many successors are added one by one, which XLA fuses into a single pass over the rows.
+_UNROLLED = 16
+
+
+def take(table: Array, indices: Array) -> Array:
+    """Returns `table[indices]` for indices known to be in range."""
+    return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+class Kernel(NamedTuple):
+    """Distributions over next states: one for each (state, action), or under a policy for each state.
+
+    Attributes:
+        probabilities: (S, A, K), or (S, K) under a policy.
+        next_states: Shaped alike. None in a dense kernel, where K = S and entry k leads to state k.
+    """
+
+    probabilities: Array
+    next_states: Array | None
+
+    def expect(self, values: Array) -> Array:
+        """Returns P·values, the mean value of the next state."""
+        if self.next_states is None:
+            return jnp.matmul(self.probabilities, values, precision="highest")
+        return self._average(lambda states: take(values, states))
+
+    def drift(self, values: Array) -> Array:
+        """Returns P·values − values. It subtracts first, so large values that differ little lose nothing."""
+        here = jnp.expand_dims(values, range(1, self.probabilities.ndim))
+        if self.next_states is None:
+            return jnp.sum(self.probabilities * (values - here), axis=-1)
+        return self._average(
+            lambda states: take(values, states) - (here if states.ndim == here.ndim else here[..., 0])
+        )
+
+    def push(self, mass: Array) -> Array:
+        """Returns Pᵀ·mass: where the mass on each row is one step later."""
+        if self.next_states is None:
+            return jnp.tensordot(mass, self.probabilities, mass.ndim, precision="highest")
+        arrivals = jnp.zeros(len(mass), mass.dtype).at[self.next_states]
+        flow = mass[..., None] * self.probabilities
+        return arrivals.add(flow, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def choosing(self, actions: Array) -> "Kernel":
+        """Returns the chain of states under one action for each state."""
+        states, n_actions, width = self.probabilities.shape
+        rows = jnp.arange(states, dtype=actions.dtype) * n_actions + actions
+        return jax.tree.map(lambda table: take(table.reshape(-1, width), rows), self)
+
+    def following(self, policy: Array) -> "Kernel":
+        """Returns the chain of states under action probabilities (S, A)."""
+        joint = policy[..., None] * self.probabilities
+        if self.next_states is None:
+            return Kernel(joint.sum(axis=1), None)
+        return Kernel(joint.reshape(len(policy), -1), self.next_states.reshape(len(policy), -1))
+
+    def dense(self) -> Array:
+        """Returns the probabilities with one entry for every next state."""
+        if self.next_states is None:
+            return self.probabilities
+        *rows, _ = jnp.indices(self.next_states.shape, sparse=True)
+        shape = (*self.next_states.shape[:-1], len(self.next_states))
+        return jnp.zeros(shape, self.probabilities.dtype).at[*rows, self.next_states].add(self.probabilities)
+
+    def _average(self, outcome: Callable[[Array], Array]) -> Array:
+        probabilities, states = self
+        assert states is not None
+        if states.shape[-1] > _UNROLLED:
+            return jnp.sum(probabilities * outcome(states), axis=-1)
+        terms = (probabilities[..., k] * outcome(states[..., k]) for k in range(states.shape[-1]))
+        return functools.reduce(operator.add, terms)
