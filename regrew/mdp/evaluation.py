@@ -70,7 +70,7 @@ def _occupancy(mdp: Tabular, policy: Array) -> Array:
 
 def _accumulate(chain: Discounted, rewards: Array) -> Array:
     """Solves V = rewards + γPV. It gives NaN, not a wrong answer, if the sweeps run out."""
-    end = iterate(chain, rewards, lambda residual: residual, lambda _: chain.kernel)
+    end = iterate(chain, rewards, lambda residual: residual, lambda *_: chain.kernel)
     return jnp.where(end.iterations < MAX_ITERATIONS, end.values, jnp.nan)
 
 

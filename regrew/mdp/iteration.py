@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from regrew.core.control import select
 from regrew.core.types import Array, Scalar
 from regrew.mdp.kernel import Kernel
 
@@ -51,53 +52,67 @@ class Iterate(NamedTuple):
     residual: Array  # (S,): the best advantage of each state
     gain: Array  # what all residuals had in common: it is in `values` already
     bound: Array  # on the distance from `values` to the answer, but for rounding
+    size: Array  # of the largest value
+    peak: Array  # the largest size since the advantages were last computed afresh
     iterations: Array
 
     @property
     def rounding(self) -> Array:
-        return 16 * jnp.finfo(self.values.dtype).eps * jnp.max(jnp.abs(self.values))
+        return 16 * jnp.finfo(self.values.dtype).eps * self.size
+
+    @property
+    def stale(self) -> Array:
+        """Says whether the values carry the rounding of much larger ones, met under an early, bad policy."""
+        return self.peak > 2 * self.size
 
 
 def iterate(
     model: Discounted,
     rewards: Array,
     best: Callable[[Array], Array],
-    greedy: Callable[[Array], Kernel],
+    greedy: Callable[[Array, Array], Kernel],
     tolerance: Scalar | None = None,
     max_iterations: int | Array = MAX_ITERATIONS,
+    grain: Scalar = 0.0,
 ) -> Iterate:
     """Solves best(r + γPV − V) = 0 for V.
 
     Args:
         best: Gives each state's best advantage. Adding a constant to the advantages must add it to this.
-        greedy: Gives the chain of the policy that attains it.
+        greedy: Gives the chain of a policy that attains it, from the advantages and the iteration's number.
         tolerance: The error to stop at. None is twice the allowance for rounding.
+        grain: The size of the terms that `best` adds up where its result is 0.
     """
 
-    def centered(values: Array, advantages: Array, iterations: Array) -> Iterate:
+    def centered(values: Array, advantages: Array, peak: Array, iterations: Array) -> Iterate:
         # A constant residual is the slowest to decay, and is solved at once. Taking only the part that all
         # states share, not their midpoint, leaves the zero of an absorbing state exact.
         residual = best(advantages)
         low, high = extremes(residual)
         gain = jnp.clip(0, low, high)
         bound = jnp.maximum(high - gain, gain - low) / model.stopping
-        return Iterate(values + gain / model.stopping, advantages, residual - gain, gain, bound, iterations)
+        values += gain / model.stopping
+        size = jnp.max(jnp.abs(values)) + grain / model.stopping
+        return Iterate(
+            values, advantages, residual - gain, gain, bound, size, jnp.maximum(peak, size), iterations
+        )
 
     def run(evaluate: Callable[[Discounted, Array], Array], limit: int | Array, start: Iterate) -> Iterate:
         def unfinished(at: Iterate) -> Array:
-            goal = (
-                at.rounding if tolerance is None else jnp.maximum(tolerance - at.rounding, at.rounding / 16)
-            )
-            return (at.bound > goal) & (at.iterations < limit)
+            goal = at.rounding if tolerance is None else jnp.maximum(tolerance - at.rounding, at.rounding / 4)
+            return ((at.bound > goal) | at.stale) & (at.iterations < limit)
 
         def improve(at: Iterate) -> Iterate:
-            move = evaluate(model._replace(kernel=greedy(at.advantages)), at.residual)
-            advantages = at.advantages - at.gain + model.shaping(move)
-            return centered(at.values + move, advantages, at.iterations + 1)
+            move = evaluate(model._replace(kernel=greedy(at.advantages, at.iterations)), at.residual)
+            values = at.values + move
+            base, shift = select(at.stale, (rewards, values), (at.advantages - at.gain, move))
+            return centered(values, base + model.shaping(shift), at.peak * ~at.stale, at.iterations + 1)
 
         return jax.lax.while_loop(unfinished, improve, start)
 
-    start = centered(jnp.zeros(len(rewards), rewards.dtype), rewards, jnp.int32(0))
+    start = centered(
+        jnp.zeros(len(rewards), rewards.dtype), rewards, jnp.zeros((), rewards.dtype), jnp.int32(0)
+    )
     if not model.factorizable:
         return run(_sweep, max_iterations, start)
     return run(_factorize, max_iterations, run(_sweep, jnp.minimum(max_iterations, _PATIENCE), start))

@@ -1,8 +1,6 @@
 """Transition probabilities, dense or sparse, as a linear map."""
 
 import functools
-import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,13 +8,19 @@ import jax.numpy as jnp
 
 from regrew.core.types import Array
 
-# Up to this many successors are added one by one, which XLA fuses into a single pass over the rows.
 _UNROLLED = 16
 
 
 def take(table: Array, indices: Array) -> Array:
     """Returns `table[indices]` for indices known to be in range."""
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def fold(combine: jnp.ufunc, table: Array) -> Array:
+    """Reduces the last axis. A short one is unrolled, so that XLA vectorizes across rows, in one pass."""
+    if table.shape[-1] > _UNROLLED:
+        return combine.reduce(table, axis=-1)
+    return functools.reduce(combine, jnp.unstack(table, axis=-1))
 
 
 class Kernel(NamedTuple):
@@ -34,16 +38,11 @@ class Kernel(NamedTuple):
         """Returns P·values, the mean value of the next state."""
         if self.next_states is None:
             return jnp.matmul(self.probabilities, values, precision="highest")
-        return self._average(lambda states: take(values, states))
+        return self._mean(values, 0)
 
     def drift(self, values: Array) -> Array:
         """Returns P·values − values. It subtracts first, so large values that differ little lose nothing."""
-        here = jnp.expand_dims(values, range(1, self.probabilities.ndim))
-        if self.next_states is None:
-            return jnp.sum(self.probabilities * (values - here), axis=-1)
-        return self._average(
-            lambda states: take(values, states) - (here if states.ndim == here.ndim else here[..., 0])
-        )
+        return self._mean(values, jnp.expand_dims(values, range(1, self.probabilities.ndim - 1)))
 
     def push(self, mass: Array) -> Array:
         """Returns Pᵀ·mass: where the mass on each row is one step later."""
@@ -74,10 +73,14 @@ class Kernel(NamedTuple):
         shape = (*self.next_states.shape[:-1], len(self.next_states))
         return jnp.zeros(shape, self.probabilities.dtype).at[*rows, self.next_states].add(self.probabilities)
 
-    def _average(self, outcome: Callable[[Array], Array]) -> Array:
+    def _mean(self, values: Array, origin: Array | int) -> Array:
+        """Returns the mean of values[next state] − origin."""
         probabilities, states = self
-        assert states is not None
-        if states.shape[-1] > _UNROLLED:
-            return jnp.sum(probabilities * outcome(states), axis=-1)
-        terms = (probabilities[..., k] * outcome(states[..., k]) for k in range(states.shape[-1]))
-        return functools.reduce(operator.add, terms)
+        if states is None or states.shape[-1] > _UNROLLED:
+            there = values if states is None else take(values, states)
+            return jnp.sum(probabilities * (there - jnp.expand_dims(origin, -1)), axis=-1)
+        # One gather for each successor: for a single gather XLA copies all the indices in every sweep.
+        terms = (
+            probabilities[..., k] * (take(values, states[..., k]) - origin) for k in range(states.shape[-1])
+        )
+        return functools.reduce(jnp.add, terms)

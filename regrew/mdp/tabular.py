@@ -88,8 +88,10 @@ class Tabular:
         _require_each("rewards", rewards, np.isfinite, "finite")
         _require_each("discount", discount, lambda x: (x >= 0) & (x < 1), "in [0, 1)")
 
+        # float32 tables stay so under x64; half precision is too little for a discounted sum.
         floats = [x.dtype for x in (table, rewards) if jnp.issubdtype(x.dtype, jnp.floating)]
-        dtype = jnp.promote_types(jnp.result_type(*floats, float), jnp.float32)
+        single = floats and all(dtype.itemsize <= 4 for dtype in floats)
+        dtype = jnp.float32 if single else jnp.result_type(float)
         self.kernel = Kernel(jnp.asarray(distributions(name, table), dtype), next_states)
         self.rewards = jnp.asarray(rewards, dtype)
         self.discount, self.stopping = jnp.asarray(discount, dtype), jnp.asarray(1.0 - discount, dtype)
