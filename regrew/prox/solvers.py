@@ -1,0 +1,58 @@
+"""Iterations that stop at a tolerance, and are differentiated at their solution."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew.core.types import Array, Tree
+
+MAX_ITERATIONS = 50_000
+
+
+def tolerance(dtype: jnp.dtype) -> float:
+    """Returns the residual at which iterations stop, relative to the largest entry in play."""
+    return 1e-12 if dtype == jnp.float64 else 5e-7
+
+
+def largest(tree: Tree) -> Array:
+    return functools.reduce(jnp.maximum, (jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(tree)))
+
+
+def fixed_point(update: Callable[[Tree], Tree], start: Tree, size: Array) -> Tree:
+    """Iterates an averaged map until it moves by less than tolerance × `size`; NaN if it never does.
+
+    Derivatives solve the linearized fixed-point equation, so they work in both modes and store no iterates.
+    """
+
+    def solve_linear(matvec: Callable[[Tree], Tree], target: Tree) -> Tree:
+        # matvec is I − J for an averaged J, so this converges even where that is singular.
+        def correct(guess: Tree) -> Tree:
+            return optax.tree.add(guess, optax.tree.sub(target, matvec(guess)))
+
+        return _iterate(correct, target, largest(target), patience=10)
+
+    return jax.lax.custom_root(
+        lambda point: optax.tree.sub(point, update(point)),
+        start,
+        lambda _, point: _iterate(update, point, jax.lax.stop_gradient(size)),
+        lambda matvec, target: jax.lax.custom_linear_solve(matvec, target, solve_linear, solve_linear),
+    )
+
+
+def _iterate(update: Callable[[Tree], Tree], start: Tree, size: Array, patience: float = 1) -> Tree:
+    dtype = min((leaf.dtype for leaf in jax.tree.leaves(start)), key=lambda dtype: dtype.itemsize)
+
+    def advance(carry: tuple[Tree, Array, Array]) -> tuple[Tree, Array, Array]:
+        point, _, count = carry
+        new = update(point)
+        # Rounding grows with the iterates, but those of an empty set grow for ever: hence the cap.
+        scale = jnp.clip(largest(new), size, 100 * size)
+        return new, largest(optax.tree.sub(new, point)) > patience * tolerance(dtype) * scale, count + 1
+
+    point, moving, _ = jax.lax.while_loop(
+        lambda carry: carry[1] & (carry[2] < MAX_ITERATIONS), advance, (start, jnp.array(True), jnp.int32(0))
+    )
+    return jax.tree.map(lambda leaf: jnp.where(moving, jnp.nan, leaf), point)

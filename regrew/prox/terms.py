@@ -1,0 +1,216 @@
+"""One summand of a regularizer, and how a formula for arrays is laid over the parameters' leaves."""
+
+import abc
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrew.core.types import Array, Tree
+from regrew.prox.leaves import Leaves, describe, each, spread, widen
+
+Axis = int | tuple[int, ...] | None
+
+
+class Scope(enum.Enum):
+    """What a map couples."""
+
+    ENTRY = enum.auto()
+    ROW = enum.auto()
+    LEAF = enum.auto()
+    TREE = enum.auto()
+
+
+class Traits(NamedTuple):
+    """What sums and `proximal` need to know of a term.
+
+    Attributes:
+        metric: Whether its prox takes a different step for each entry.
+        constraint: Whether it is the indicator of a set.
+        can_fail: Whether its prox is NaN when a set proves empty or an iteration stalls.
+    """
+
+    name: str
+    scope: Scope
+    convex: bool = True
+    metric: bool = False
+    constraint: bool = False
+    can_fail: bool = False
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """Marks a field that `jit` compiles in, where the others are traced."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+class Term(abc.ABC):
+    """A function of some leaves, with its proximal map. Subclasses are pytrees."""
+
+    @property
+    @abc.abstractmethod
+    def traits(self) -> Traits: ...
+
+    @abc.abstractmethod
+    def value(self, leaves: Leaves) -> Array: ...
+
+    @abc.abstractmethod
+    def prox(self, leaves: Leaves, steps: Leaves) -> Leaves:
+        """Returns the prox. Unless the term takes a metric, the steps of what it couples are one scalar."""
+
+    def clip(self, leaves: Leaves) -> Leaves:
+        """Returns the leaves within the bounds on single entries, which must hold with no tolerance."""
+        return leaves
+
+    @property
+    def uniform(self) -> bool:
+        """Whether it is known to treat all entries of a leaf alike."""
+        return False
+
+
+class Rule(NamedTuple):
+    """A map's formulas, for one array.
+
+    Attributes:
+        prox: `prox(x, step, **settings)`, or `project(x, **settings)` for a set that takes no metric.
+        value: `value(x, **settings)`, whose entries are summed; None for a set.
+        clip: `clip(x, **settings)`, if there are bounds on single entries.
+    """
+
+    name: str
+    prox: Callable[..., Array]
+    value: Callable[..., Array] | None = None
+    convex: bool = True
+    metric: bool = False
+    clip: Callable[..., Array] | None = None
+    can_fail: bool = False
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Atom(Term):
+    """A rule with its settings. For rows and whole trees, the rule sees vectors along its last axis.
+
+    Attributes:
+        entries: Settings with a value for each entry, which are laid out like the parameters.
+        settings: Arrays that reach the rule as they are.
+        options: Static keywords for the rule.
+    """
+
+    entries: dict[str, Tree]
+    settings: dict[str, Any]
+    rule: Rule = static()
+    scope: Scope = static()
+    axis: Axis = static(None)
+    options: tuple[tuple[str, Any], ...] = static(())
+
+    @property
+    def traits(self) -> Traits:
+        rule = self.rule
+        metric = rule.metric or self.scope is Scope.ENTRY
+        return Traits(rule.name, self.scope, rule.convex, metric, rule.value is None, rule.can_fail)
+
+    @property
+    def uniform(self) -> bool:
+        return all(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(self.entries))
+
+    def value(self, leaves: Leaves) -> Array:
+        wide = each(widen, leaves)
+        if self.rule.value is None:
+            nearest = self.prox(wide, each(lambda leaf: jnp.ones((), leaf.dtype), wide))
+            return indicator(leaves, nearest, entrywise=self.scope is Scope.ENTRY)
+        values = (self.rule.value(x, **keywords).sum() for x, _, keywords, _ in self._blocks(wide, wide))
+        return functools.reduce(jnp.add, values, jnp.zeros((), jnp.result_type(float, *wide.values())))
+
+    def prox(self, leaves: Leaves, steps: Leaves) -> Leaves:
+        rule, result = self.rule, Leaves(leaves)
+        for x, step, keywords, restore in self._blocks(leaves, steps):
+            takes_step = rule.metric or rule.value is not None
+            result |= restore(rule.prox(x, step, **keywords) if takes_step else rule.prox(x, **keywords))
+        return result
+
+    def clip(self, leaves: Leaves) -> Leaves:
+        result = Leaves(leaves)
+        if self.rule.clip is not None:
+            for x, _, keywords, restore in self._blocks(leaves, leaves):
+                result |= restore(self.rule.clip(x, **keywords))
+        return result
+
+    def _blocks(self, leaves: Leaves, steps: Leaves) -> Any:
+        """Yields each array for the rule, with its step, its keywords and the way back to leaves."""
+        leaves = Leaves((path, leaf) for path, leaf in leaves.items() if leaf.size)
+        entries = {name: spread(name, value, leaves) for name, value in self.entries.items()}
+        groups = [leaves] if self.scope is Scope.TREE else [Leaves([item]) for item in leaves.items()]
+        for group in filter(None, groups):
+            lay_out, restore = self._layout(group)
+            x, first = lay_out(group), next(iter(group))
+            keywords = dict(self.options) | {name: _like(x, value) for name, value in self.settings.items()}
+            for name, values in entries.items():
+                shared = values[first].ndim == 0 and (len(group) == 1 or _is_array(self.entries[name]))
+                keywords[name] = values[first] if shared else lay_out(values)
+            by_entry = self.traits.metric and (steps[first].ndim or len(group) > 1)
+            yield x, lay_out(steps) if by_entry else steps[first], keywords, restore
+
+    def _layout(self, group: Leaves) -> tuple[Callable[[Leaves], Array], Callable[[Array], Leaves]]:
+        if self.scope is Scope.TREE:
+            return vector_layout(group)
+        ((path, leaf),) = group.items()
+        if self.scope is not Scope.ROW:
+            return (lambda values: values[path]), (lambda x: Leaves({path: x}))
+        axes = axes_of(self.axis, leaf.shape, f"{describe(path)}. Pick leaves for {self.rule.name} with .on")
+        last = tuple(range(-len(axes), 0))
+        moved = jnp.moveaxis(leaf, axes, last).shape
+        rows = (*moved[: -len(axes)], -1)
+        return (
+            lambda values: jnp.moveaxis(jnp.broadcast_to(values[path], leaf.shape), axes, last).reshape(rows),
+            lambda x: Leaves({path: jnp.moveaxis(x.reshape(moved), last, axes)}),
+        )
+
+
+def vector_layout(leaves: Leaves) -> tuple[Callable[[Leaves], Array], Callable[[Array], Leaves]]:
+    """Returns the maps from leaves to one vector and back."""
+
+    def join(values: Leaves) -> Array:
+        return jnp.concatenate(
+            [jnp.broadcast_to(values[path], x.shape).ravel() for path, x in leaves.items()]
+        )
+
+    def split(vector: Array) -> Leaves:
+        pieces = jax.lax.split(vector, [leaf.size for leaf in leaves.values()])
+        named = Leaves(zip(leaves, pieces, strict=True))
+        return each(lambda piece, leaf: piece.reshape(leaf.shape).astype(leaf.dtype), named, leaves)
+
+    return join, split
+
+
+def axes_of(axis: Axis, shape: tuple[int, ...], owner: str) -> tuple[int, ...]:
+    """Returns the axes counted from 0; None is all of them."""
+    axes = range(len(shape)) if axis is None else (axis,) if isinstance(axis, int) else axis
+    if any(not -len(shape) <= one < len(shape) for one in axes):
+        raise ValueError(f"axis {axis} is out of range for shape {shape} of {owner}")
+    return tuple(one % len(shape) for one in axes)
+
+
+def indicator(leaves: Leaves, nearest: Leaves, entrywise: bool = False) -> Array:
+    """Returns 0 if the leaves equal their projection up to rounding in their dtype, and ∞ otherwise."""
+    inside, largest = jnp.array(True), jnp.zeros(())
+    for leaf in nearest.values():
+        largest = jnp.maximum(largest, jnp.abs(leaf).max(initial=0))
+    for path, leaf in leaves.items():
+        tolerance = float(jnp.finfo(leaf.dtype).eps) ** (2 / 3)
+        size = jnp.abs(nearest[path]) if entrywise else largest
+        inside &= jnp.all(jnp.abs(leaf - nearest[path]) <= tolerance * size)
+    return jnp.where(inside, 0, jnp.inf).astype(jnp.result_type(float, *nearest.values()))
+
+
+def _is_array(value: Tree) -> bool:
+    return jax.tree_util.all_leaves([value])
+
+
+def _like(x: Array, value: Any) -> Array:
+    value = jnp.asarray(value)
+    return value.astype(x.dtype) if jnp.issubdtype(value.dtype, jnp.floating) else value

@@ -1,0 +1,83 @@
+"""What the proximal transforms share: their rate, their inputs, and updates that land where they should."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew.core import chain
+from regrew.core.params import as_params, statistics_of, trained, with_statistics
+from regrew.core.types import Array, Params, Scalar, Tree
+from regrew.prox import arguments
+from regrew.prox.leaves import Leaves, each, flatten, pick, replace, widen
+from regrew.prox.regularizer import Regularizer, require_regularizer
+from regrew.prox.sums import Sum
+
+Rate = Scalar | optax.Schedule
+
+
+def checked(regularizer: Regularizer | None, learning_rate: Rate) -> tuple[Regularizer, Rate]:
+    """Returns a transform's first two arguments. No regularizer is the empty sum."""
+    regularizer = Regularizer((), ()) if regularizer is None else require_regularizer(regularizer)
+    rate = learning_rate if callable(learning_rate) else arguments.number("learning_rate", learning_rate)
+    return regularizer, rate
+
+
+def rate_at(learning_rate: Rate, count: Array) -> Any:
+    return learning_rate(count) if callable(learning_rate) else learning_rate
+
+
+def uniform_steps(rate: Any, leaves: Leaves) -> Leaves:
+    return each(lambda leaf: jnp.asarray(rate, leaf.dtype), leaves)
+
+
+def wide_leaves(params: Params) -> Leaves:
+    return each(widen, flatten(params))
+
+
+def inputs(name: str, updates: Tree, params: Params, extra: dict[str, Any]) -> tuple[Tree, Params]:
+    """Returns the gradient, in the dtypes of the trained parameters, and the parameters as arrays."""
+    chain.require_untouched(updates, extra.get("key"), name)
+    if params is None:
+        raise ValueError(f"{name} needs the parameters: update(updates, state, params)")
+    params = as_params(params)
+    return like(trained(params), as_params(trained(updates))), params
+
+
+def like(template: Tree, tree: Tree) -> Tree:
+    """Returns `tree` in the template's dtypes."""
+    return jax.tree.map(lambda old, new: jnp.asarray(new).astype(jnp.result_type(old)), template, tree)
+
+
+def updates_to(targets: Leaves, params: Params, regularizer: Sum, others: Tree) -> Tree:
+    """Returns updates that take the given leaves to `targets`. Other leaves get those in `others`.
+
+    θ + (target − θ) can round to just outside a bound, so such an update is moved inward by its last digit.
+    A target of zero is met exactly as it is.
+    """
+    old = pick(flatten(params), targets)
+    updates = each(lambda target, x: _rounded(_rounded(target, x.dtype) - widen(x), x.dtype), targets, old)
+    landed = each(lambda update, x: _rounded(widen(x) + update, x.dtype), updates, old)
+    inside = regularizer.clip(landed)
+
+    def correct(update: Array, landed: Array, inside: Array, x: Array) -> Array:
+        if inside is landed:
+            return update
+        # Scaled by its own sign, so that the correction is a constant to differentiation.
+        digit = jax.lax.stop_gradient(jnp.abs(update)) * float(jnp.finfo(x.dtype).eps)
+        inside = _rounded(inside, x.dtype)
+        return update + jnp.where(inside > landed, digit, jnp.where(inside < landed, -digit, 0))
+
+    result = replace(like(trained(params), others), each(correct, updates, landed, inside, old))
+    return with_statistics(result, optax.tree.zeros_like(statistics_of(params)))
+
+
+def _rounded(x: Array, dtype: Any) -> Array:
+    # A cast there and back would be optimized away.
+    info = jnp.finfo(dtype)
+    return x if x.dtype == dtype else jax.lax.reduce_precision(x, info.nexp, info.nmant)
+
+
+Factory = Callable[[Any], optax.GradientTransformation]
