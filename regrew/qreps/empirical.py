@@ -1,0 +1,120 @@
+"""The logistic Bellman error from sampled transitions, and the game whose value it is.
+
+In every function here, `q` and `policy` (π₀; None is uniform) each map one observation to a number for each
+action. Where observations are state numbers, each may be a table (S, A) instead.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import xlogy
+
+from regrew.core import checks
+from regrew.core.types import Array, Key, Scalar
+from regrew.mdp.tabular import as_table, distributions, require_shape
+from regrew.qreps.program import logistic_value, optimal_policy, soft_maximum
+
+
+class Batch(NamedTuple):
+    """N transitions drawn from p₀, and any number of first observations drawn from ν₀.
+
+    An episode's end must lead to an absorbing state that has transitions of its own in the batch.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    start_obs: Any
+
+
+def sample_weights(errors: Any, eta: Scalar) -> Array:
+    """Returns z ∝ exp(ηΔ̂), the sampler's best reply to the Bellman errors Δ̂.
+
+    >>> print(sample_weights([1000, 1001], eta=1).round(3))
+    [0.269 0.731]
+    """
+    checks.positive("eta", eta)
+    errors = checks.floating(errors)
+    return jax.nn.softmax(eta * (errors - jnp.max(errors)))
+
+
+def empirical_bellman_error(
+    q: Any, batch: Batch, discount: Scalar, eta: Scalar, alpha: Scalar, *, policy: Any = None
+) -> Array:
+    """Returns (1/η) log mean exp(ηΔ̂) + (1 − γ) mean V(x̄), with Δ̂ = r + γV(x′) − Q(x, a).
+
+    Where transitions are random it overvalues the lucky ones, however large the batch.
+    """
+    checks.positive("eta", eta)
+    errors, start = _terms(q, batch, discount, alpha, policy)
+    return soft_maximum(errors, -jnp.log(len(errors)), eta) + start
+
+
+def game(
+    q: Any, z: Any, batch: Batch, discount: Scalar, eta: Scalar, alpha: Scalar, *, policy: Any = None
+) -> Array:
+    """Returns S(Q, z) = Σ zₙ (Δ̂ₙ − log(N zₙ)/η) + (1 − γ) mean V(x̄), for a distribution z on the transitions.
+
+    Its maximum over z, at `sample_weights`, is `empirical_bellman_error`.
+    """
+    checks.positive("eta", eta)
+    errors, start = _terms(q, batch, discount, alpha, policy)
+    z = _as_weights(z, len(errors))
+    return jnp.sum(z * errors - xlogy(z, len(z) * z) / eta) + start
+
+
+def learner_loss(
+    q: Any, z: Any, batch: Batch, key: Key, discount: Scalar, alpha: Scalar, *, policy: Any = None
+) -> Array:
+    """Returns γQ(x′, a′) − Q(x, a) + (1 − γ)Q(x̄, ā) for one draw. Its gradient estimates ∂S/∂θ without bias.
+
+    The transition is drawn from z, x̄ from the starts, and a′ and ā from π ∝ π₀ exp(αQ).
+    """
+    batch = _checked(batch, discount)
+    transition, start, *action_keys = jax.random.split(checks.key(key), 4)
+    z = _as_weights(z, len(batch.reward))
+    n = jax.random.choice(transition, len(z), p=z)
+
+    def drawn_q(obs: Array, key: Key) -> Array:
+        values = _at(q, obs)
+        probabilities = optimal_policy(values, alpha, policy=_at(policy, obs))
+        return jax.random.choice(key, values, p=jax.lax.stop_gradient(probabilities))
+
+    return (
+        discount * drawn_q(batch.next_obs[n], action_keys[0])
+        - _at(q, batch.obs[n])[batch.action[n]]
+        + (1 - discount) * drawn_q(jax.random.choice(start, batch.start_obs), action_keys[1])
+    )
+
+
+def _terms(q: Any, batch: Batch, discount: Scalar, alpha: Scalar, policy: Any) -> tuple[Array, Array]:
+    """Returns each transition's Δ̂, and (1 − γ) mean V(x̄)."""
+    batch = _checked(batch, discount)
+    values = jax.vmap(lambda obs: logistic_value(_at(q, obs), alpha, policy=_at(policy, obs)))
+    taken = jax.vmap(lambda obs, action: _at(q, obs)[action])(batch.obs, batch.action)
+    errors = batch.reward + discount * values(batch.next_obs) - taken
+    return errors, (1 - discount) * jnp.mean(values(batch.start_obs))
+
+
+def _at(function: Any, obs: Array) -> Any:
+    if function is None:
+        return None
+    return function(obs) if callable(function) else checks.floating(function).at[obs].get(mode="fill")
+
+
+def _checked(batch: Batch, discount: Scalar) -> Batch:
+    checks.require("discount", discount, lambda x: (x >= 0) & (x < 1), "in [0, 1)")
+    batch = Batch(*map(jnp.asarray, batch))
+    rows = batch.obs.shape[:1]
+    if not (batch.action.shape == batch.reward.shape == rows and batch.next_obs.shape == batch.obs.shape):
+        shapes = {name: part.shape for name, part in batch._asdict().items()}
+        raise ValueError(f"batch must have one action, reward and next_obs for each obs; got shapes {shapes}")
+    return batch
+
+
+def _as_weights(z: Any, size: int) -> Array:
+    z = as_table("z", z)
+    require_shape("z", z, (size,), "one weight for each transition")
+    return checks.floating(distributions("z", z))

@@ -1,0 +1,114 @@
+"""Q-REPS with a known model."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrew.core import checks
+from regrew.core.reports import Count, Report
+from regrew.core.types import Array, Method, Params, Scalar
+from regrew.mdp import Tabular, value
+from regrew.mdp.tabular import as_table, require_tabular
+from regrew.qreps import balance
+from regrew.qreps.program import Program, as_occupancy, as_pairs, soft_maximum
+
+# Stands for the logarithm of 0, and keeps the differences between dead actions finite.
+_LOG_ZERO = -1e4
+
+
+class ExactState(NamedTuple):
+    """What one round hands to the next.
+
+    Attributes:
+        log_occupancy: (S, A): the last round's log p, which is the next one's log p₀.
+        q: (S, A): the last round's Q, up to a constant.
+        dual: Where the next search starts: V with one-hot features, else θ.
+    """
+
+    log_occupancy: Array
+    q: Array
+    dual: Array
+    report: Report
+
+
+def exact(mdp: Tabular, eta: Scalar, alpha: Scalar, features: Any = None, *, reference: Any = None) -> Method:
+    """Returns mirror descent on the linear program of `mdp`, as a method over policy logits (S, A).
+
+    One step minimizes the logistic Bellman error, with the last step's occupancy and policy as p₀ and π₀, and
+    adds α(Q − V) to the logits. It draws nothing, and ignores incoming updates.
+
+    Args:
+        eta: The step size for the occupancy, in units of 1 / reward.
+        alpha: The step size for the policy, likewise.
+        features: (S, A, D), for Q = features·θ. None is one-hot.
+        reference: (S, A): the first p₀. None is the starting policy's occupancy.
+
+    Its metrics are "reward", the exact return of the policy that the round started from; "bellman_error", the
+    round's minimum; and "imbalance", the largest relative error left in the primal's constraints.
+    """
+    require_tabular(mdp)
+    checks.positive("eta", eta)
+    checks.positive("alpha", alpha)
+    dtype = mdp.rewards.dtype
+    if features is not None:
+        features = as_table("features", features)
+        if features.ndim != 3 or features.shape[:2] != mdp.rewards.shape or not features.size:
+            raise ValueError(
+                f"features must be (S, A, D) with (S, A) = {mdp.rewards.shape}; got shape {features.shape}"
+            )
+        checks.require("features", features, np.isfinite, "finite")
+        features = jnp.asarray(features, dtype)
+    if reference is not None:
+        reference = as_occupancy(mdp, "reference", reference)
+    rates = jnp.asarray(eta, dtype), jnp.asarray(alpha, dtype)
+
+    def init(params: Params) -> ExactState:
+        return _start(mdp, features, reference, as_pairs(mdp, "params, the policy's logits,", params))
+
+    def update(
+        updates: Any, state: ExactState, params: Params = None, **extra: Any
+    ) -> tuple[Array, ExactState]:
+        if params is None:
+            raise TypeError("Q-REPS needs the current logits: update(updates, state, params)")
+        logits = checks.floating(params)
+        change, state = _round(mdp, *rates, features, state, jnp.asarray(logits, dtype))
+        return change.astype(logits.dtype), state
+
+    return Method(init, update)  # pyright: ignore[reportArgumentType]
+
+
+@jax.jit
+def _start(mdp: Tabular, features: Array | None, reference: Array | None, logits: Array) -> ExactState:
+    log_occupancy = (
+        balance.log_occupancy(mdp, _log_policy(logits)) if reference is None else jnp.log(reference)
+    )
+    dual = jnp.zeros(mdp.n_states if features is None else features.shape[-1], logits.dtype)
+    zero = jnp.zeros((), logits.dtype)
+    return ExactState(log_occupancy, jnp.zeros_like(logits), dual, _report(zero, zero, zero))
+
+
+@jax.jit
+def _round(
+    mdp: Tabular, eta: Array, alpha: Array, features: Array | None, state: ExactState, logits: Array
+) -> tuple[Array, ExactState]:
+    program = Program(mdp, eta, alpha, jnp.maximum(state.log_occupancy, _LOG_ZERO), _log_policy(logits))
+    if features is None:
+        q, imbalance = balance.minimize_tabular(program, state.dual)
+        values = dual = soft_maximum(q, program.log_policy, alpha)
+    else:
+        dual, imbalance = balance.minimize_linear(program, features, state.dual)
+        q = jnp.matmul(features, dual, precision="highest")
+        values = soft_maximum(q, program.log_policy, alpha)
+    report = _report(value(mdp, jax.nn.softmax(logits)), program.error(q), imbalance)
+    return alpha * (q - values[:, None]), ExactState(program.log_occupancy(q), q, dual, report)
+
+
+def _log_policy(logits: Array) -> Array:
+    return jnp.maximum(jax.nn.log_softmax(logits), _LOG_ZERO)
+
+
+def _report(reward: Array, error: Array, imbalance: Array) -> Report:
+    metrics = {"reward": reward, "bellman_error": error, "imbalance": imbalance}
+    return Report(metrics, {"samples": Count.of(), "env_steps": Count.of()})

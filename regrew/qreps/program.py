@@ -1,0 +1,142 @@
+"""The regularized linear program of one Q-REPS round, and its dual.
+
+Given a reference occupancy p₀ and a reference policy π₀, the primal is, over distributions p and d on (s, a),
+
+    maximize    p·r − KL(p‖p₀)/η − Σ d(s, a) log(d(a|s) / π₀(a|s)) / α
+    subject to  Σ_a d(s, a) = γ(Pᵀp)(s) + (1 − γ)ν₀(s),   Φᵀd = Φᵀp.
+
+Its dual is to minimize the logistic Bellman error over Q = Φθ. In every function here, `policy` is π₀ and
+None is uniform; `reference` is p₀ and None is the occupancy of π₀.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import xlogy
+
+from regrew.core import checks
+from regrew.core.types import Array, Scalar
+from regrew.mdp import Tabular, occupancy
+from regrew.mdp.evaluation import as_policy
+from regrew.mdp.tabular import as_table, distributions, require_shape, require_tabular
+
+
+class Program(NamedTuple):
+    """One round's problem. Its weights are logarithms, because mirror descent makes them tiny."""
+
+    mdp: Tabular
+    eta: Scalar
+    alpha: Scalar
+    log_reference: Array
+    log_policy: Array
+
+    def exponents(self, q: Array) -> tuple[Array, Array]:
+        """Returns log p₀ + ηΔ with Δ = r + γPV − Q, and V."""
+        values = soft_maximum(q, self.log_policy, self.alpha)
+        errors = self.mdp.rewards + self.mdp.discount * self.mdp.kernel.expect(values) - q
+        return self.log_reference + self.eta * errors, values
+
+    def error(self, q: Array) -> Array:
+        exponents, values = self.exponents(q)
+        return jax.nn.logsumexp(exponents) / self.eta + self.mdp.stopping * jnp.sum(self.mdp.initial * values)
+
+    def log_occupancy(self, q: Array) -> Array:
+        return jax.nn.log_softmax(self.exponents(q)[0], axis=(0, 1))
+
+
+def soft_maximum(values: Array, log_weights: Array, sharpness: Scalar) -> Array:
+    """Returns (1/sharpness) log Σ weights · exp(sharpness · values) along the last axis."""
+    return jax.nn.logsumexp(log_weights + sharpness * values, axis=-1) / sharpness
+
+
+def logistic_value(q: Any, alpha: Scalar, *, policy: Any = None) -> Array:
+    """Returns V = (1/α) log Σ_a π₀(a) exp(αQ(a)). Actions run along the last axis.
+
+    >>> print(f"{logistic_value([0.0, 1.0], alpha=1.0):.4f}")
+    0.6201
+    """
+    return soft_maximum(*_with_prior(q, alpha, policy), alpha)
+
+
+def optimal_policy(q: Any, alpha: Scalar, *, policy: Any = None) -> Array:
+    """Returns π ∝ π₀ exp(αQ), the policy of the primal's d."""
+    q, log_policy = _with_prior(q, alpha, policy)
+    return jax.nn.softmax(log_policy + alpha * q)
+
+
+def logistic_bellman_error(
+    mdp: Tabular, q: Any, eta: Scalar, alpha: Scalar, *, reference: Any = None, policy: Any = None
+) -> Array:
+    """Returns (1/η) log Σ p₀ exp(ηΔ) + (1 − γ) ν₀·V, with Δ = r + γPV − Q, for a table `q` (S, A).
+
+    It is convex in Q, ignores a constant added to Q, and is never below a feasible `primal_objective`.
+    """
+    return _program(mdp, eta, alpha, reference, policy).error(as_pairs(mdp, "q", q))
+
+
+def optimal_occupancy(
+    mdp: Tabular, q: Any, eta: Scalar, alpha: Scalar, *, reference: Any = None, policy: Any = None
+) -> Array:
+    """Returns p ∝ p₀ exp(ηΔ), which solves the primal when `q` minimizes the logistic Bellman error."""
+    return jnp.exp(_program(mdp, eta, alpha, reference, policy).log_occupancy(as_pairs(mdp, "q", q)))
+
+
+def primal_objective(
+    mdp: Tabular,
+    p: Any,
+    eta: Scalar,
+    alpha: Scalar,
+    *,
+    d: Any = None,
+    reference: Any = None,
+    policy: Any = None,
+) -> Array:
+    """Returns p·r − KL(p‖p₀)/η − Σ d log(d(a|s) / π₀(a|s)) / α. It does not check the constraints.
+
+    `d` is `p` if None. Any policy's `rg.mdp.occupancy` is then feasible, whatever the features.
+    """
+    program = _program(mdp, eta, alpha, reference, policy)
+    p = as_occupancy(mdp, "p", p)
+    d = p if d is None else as_occupancy(mdp, "d", d)
+    visits = d.sum(axis=1)
+    conditional = _divergence(d, program.log_policy) - jnp.sum(xlogy(visits, visits))
+    return jnp.sum(p * mdp.rewards) - _divergence(p, program.log_reference) / eta - conditional / alpha
+
+
+def as_pairs(mdp: Tabular, name: str, table: Any) -> Array:
+    """Returns a checked (S, A) table in the model's dtype."""
+    table = as_table(name, table)
+    require_shape(name, table, mdp.rewards.shape, "(S, A)")
+    return jnp.asarray(table, mdp.rewards.dtype)
+
+
+def as_occupancy(mdp: Tabular, name: str, table: Any) -> Array:
+    """Returns a checked distribution over states and actions."""
+    table = as_table(name, table)
+    require_shape(name, table, mdp.rewards.shape, "(S, A)")
+    checks.non_negative(name, table)
+    return as_pairs(mdp, name, distributions(name, table.ravel()).reshape(table.shape))
+
+
+def _program(mdp: Tabular, eta: Scalar, alpha: Scalar, reference: Any, policy: Any) -> Program:
+    require_tabular(mdp)
+    checks.positive("eta", eta)
+    checks.positive("alpha", alpha)
+    policy = as_policy(mdp, jnp.full_like(mdp.rewards, 1 / mdp.n_actions) if policy is None else policy)
+    reference = occupancy(mdp, policy) if reference is None else as_occupancy(mdp, "reference", reference)
+    return Program(mdp, eta, alpha, jnp.log(reference), jnp.log(policy))
+
+
+def _with_prior(q: Any, alpha: Scalar, policy: Any) -> tuple[Array, Array]:
+    checks.positive("alpha", alpha)
+    q = checks.floating(as_table("q", q))
+    if policy is None:
+        return q, jnp.full_like(q, -jnp.log(q.shape[-1]))
+    policy = as_table("policy", policy)
+    require_shape("policy", policy, q.shape, "like q")
+    return q, jnp.log(jnp.asarray(distributions("policy", policy), q.dtype))
+
+
+def _divergence(mass: Array, log_reference: Array) -> Array:
+    return jnp.sum(xlogy(mass, mass) - mass * jnp.where(mass > 0, log_reference, 0))
