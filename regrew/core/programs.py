@@ -1,0 +1,112 @@
+"""Compiled programs whose data and rates are arguments, so that they compile once and hold no copy."""
+
+import collections
+import dataclasses
+import hashlib
+import os
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrew.core import checks, host
+from regrew.core.control import hoist
+from regrew.core.types import Tree
+
+_MOST_SHARED = 32
+_shared: collections.OrderedDict[Hashable, Callable[..., Tree]] = collections.OrderedDict()
+_by_owner: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """`function(constants, *args)`, jitted. Programs that differ only in their constants share it."""
+
+    function: Callable[..., Tree]
+    constants: list[Any]
+    digest: str
+    calls_host: bool
+
+    def __call__(self, *args: Tree) -> Tree:
+        return self.function(self.constants, *args)
+
+
+def build(pure: Callable[..., Tree], constants: list[Any], *args: Tree) -> Program:
+    """Compiles `pure(constants, *args)`, unless the same program has been compiled before."""
+    constants = jax.device_put(constants)
+    function = jax.jit(pure, keep_unused=True)
+    lowered = function.lower(constants, *args)
+    text = lowered.as_text()
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    # The text does not say which Python function a callback runs, so such programs are never shared.
+    calls_host = "_callback" in text
+    identity = (digest, lowered.in_tree, lowered.out_tree, str(jax.tree.leaves(lowered.out_info)))
+    if not calls_host and identity in _shared:
+        _shared.move_to_end(identity)
+        return Program(_shared[identity], constants, digest, calls_host)
+    usage = lowered.compile().memory_analysis()
+    if usage is not None:
+        require_memory("one call", usage.temp_size_in_bytes + usage.output_size_in_bytes, "a smaller batch")
+    if not calls_host:
+        _shared[identity] = function
+        if len(_shared) > _MOST_SHARED:
+            _shared.popitem(last=False)
+    return Program(function, constants, digest, calls_host)
+
+
+def remembered(owner: Any, settings: Hashable, args: Tree, make: Callable[[], Any]) -> Any:
+    """Returns `make()`, kept while `owner` lives for arguments of these shapes. None is not kept."""
+    leaves, structure = jax.tree.flatten(args)
+    types = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
+    entry = (settings, structure, types, jax.config.jax_enable_x64)  # pyright: ignore
+    known = _by_owner.setdefault(owner, {})
+    if known.get(entry) is None:
+        known[entry] = make()
+        if len(known) > _MOST_SHARED:
+            del known[next(iter(known))]
+    return known[entry]
+
+
+def call(owner: Any, settings: Hashable, function: Callable[..., Tree], *args: Tree) -> Tree:
+    """Returns `function(*args)`, compiled once for each owner and settings. Under a trace it is inlined."""
+
+    def make() -> Program | None:
+        pure, constants = hoist(function, *args)
+        return None if checks.is_traced(constants) else build(pure, constants, *args)
+
+    program = None if tracing(args) else remembered(owner, settings, args, make)
+    if program is None:
+        return function(*args)
+    if not program.calls_host:
+        return program(*args)
+    with host.catching() as errors:
+        result = jax.block_until_ready(program(*args))
+    if errors:
+        raise errors[0]
+    return result
+
+
+def tracing(args: Tree) -> bool:
+    """Says whether we are inside `jit`, or `args` is being mapped or differentiated."""
+    return checks.is_traced((args, jax.lax.stop_gradient(jnp.asarray(_PROBE))))
+
+
+_PROBE = np.zeros((), np.float32)
+
+
+def available_memory() -> int:
+    """Returns the bytes of the first device, or of the machine where the device does not say."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**62
+
+
+def require_memory(what: str, size: int, remedy: str) -> None:
+    if size > (limit := available_memory()):
+        raise MemoryError(
+            f"{what} needs {size / 2**30:,.1f} GiB and the device has {limit / 2**30:,.1f}; use {remedy}"
+        )

@@ -1,0 +1,51 @@
+"""Distributions that are a function of noise, so that a rollout can draw its noise ahead, in bulk."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from regrew.core import checks
+from regrew.core.params import is_number_list
+from regrew.core.types import Array, Key
+
+
+def static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+def precise(value: Any) -> Array:
+    """Returns at least float32: probabilities in half precision are too coarse to take ratios of."""
+    array = checks.floating(value)
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
+class Distribution(abc.ABC):
+    """`event_dims` is the number of last axes of a sample that are one event: `log_prob` sums over them."""
+
+    event_dims: int
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if is_number_list(value):
+                object.__setattr__(self, name, jnp.asarray(value))
+
+    @abc.abstractmethod
+    def noise(self, key: Key) -> Array:
+        """Draws the randomness of one sample. It depends on the distribution's shape alone."""
+
+    @abc.abstractmethod
+    def from_noise(self, noise: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def log_prob(self, x: Any) -> Array: ...
+
+    @abc.abstractmethod
+    def mode(self) -> Array: ...
+
+    def sample(self, key: Key) -> Array:
+        return self.from_noise(self.noise(key))
+
+    def _summed(self, values: Array) -> Array:
+        return values.sum(tuple(range(-min(self.event_dims, values.ndim), 0)))

@@ -1,0 +1,1 @@
+"""Policies in environments: simulators, networks, rollouts and their advantages."""

@@ -1,0 +1,157 @@
+"""Gymnasium environments, stepped on the host from inside the compiled loop."""
+
+import secrets
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import custom_vmap
+from jax.experimental import io_callback
+
+from regrew import spaces
+from regrew.core.host import guarded
+from regrew.core.types import Array, Key, Tree
+from regrew.episodes.env import Simulator
+
+
+class Hosted(Simulator):
+    """Runs a Gymnasium environment, a vector of them, or as many as are needed from a function.
+
+    The environments' state is outside JAX. The state that JAX carries is a ticket, new at each reset, by
+    which a run that was resumed, or whose environments were used for something else, knows to start anew.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self.make = None if hasattr(source, "step") else source
+        first = source if self.make is None else self.make()
+        if not hasattr(first, "step"):
+            raise TypeError(f"the function given as env must return a Gymnasium environment; got {first!r}")
+        self.envs, self.vector, self.ticket = [first], hasattr(first, "num_envs"), np.int32(0)
+        self.capacity = first.num_envs if self.vector else None if self.make else 1
+        self.restartable = not self.vector
+        self.space = first.single_observation_space if self.vector else first.observation_space
+        self.action_space = first.single_action_space if self.vector else first.action_space
+        self.actions = spaces.convert(self.action_space)
+        if type(self.space).__name__ == "Discrete":
+            self.observations = spaces.Discrete(self.space.n, int(self.space.start))
+        self.horizon = getattr(first.spec, "max_episode_steps", None)
+        self.shapes = _shapes(self.space)
+        if self.make:
+            weakref.finalize(self, _close, self.envs)
+
+    def example(self) -> Tree:
+        return self.shapes
+
+    def reset_lanes(self, keys: Key) -> tuple[Tree, Tree]:
+        empty = jax.tree.map(lambda leaf: jnp.zeros((len(keys), *leaf.shape), leaf.dtype), self.shapes)
+        return self.restart_lanes(jnp.ones(len(keys), bool), None, empty, keys)
+
+    def restart_lanes(self, where: Array, state: Tree, observations: Tree, keys: Key) -> tuple[Tree, Tree]:
+        seeds = _refuse_vmap(jax.vmap(jax.random.bits)(keys))
+        return self._call(self._reset, (jnp.int32(0), observations), where, seeds, observations)
+
+    def step_lanes(self, state: Tree, actions: Array, keys: Key, alive: Array) -> tuple[Tree, ...]:
+        observations = jax.tree.map(
+            lambda leaf: jnp.zeros((len(alive), *leaf.shape), leaf.dtype), self.shapes
+        )
+        like = (observations, jnp.zeros((3, len(alive)), jnp.float32))
+        observations, (rewards, terminated, truncated) = self._call(
+            self._step, like, _refuse_vmap(actions), alive
+        )
+        return state, observations, rewards, terminated != 0, truncated != 0
+
+    def lost(self, state: Tree) -> Array:
+        return state != self._call(lambda: self.ticket, state)
+
+    def _call(self, function: Callable[..., Tree], like: Tree, *args: Tree) -> Tree:
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
+
+        def call(*args: Tree) -> Tree:
+            try:
+                result = function(*args)
+            except Exception:
+                if self.vector:  # a failed vector cannot go on, and may have workers
+                    _close(self.envs)
+                raise
+            return jax.tree.map(lambda shape, leaf: np.asarray(leaf, shape.dtype), shapes, result)
+
+        return io_callback(guarded(call, shapes), shapes, *args, ordered=True)
+
+    def _reset(self, where: np.ndarray, seeds: np.ndarray, observations: Tree) -> Tree:
+        self.ticket = np.int32(secrets.randbits(30) + 2)
+        if self.vector:
+            if self.make and self.envs[0].closed:
+                self.envs[0] = self.make()
+            return self.ticket, _finite(self.envs[0].reset(seed=int(seeds[0]))[0], "reset")
+        while self.make and len(self.envs) < len(where):
+            self.envs.append(self.make())
+        for lane in np.flatnonzero(where):
+            _write(observations, lane, self.envs[lane].reset(seed=int(seeds[lane]))[0])
+        return self.ticket, _finite(observations, "reset")
+
+    def _step(self, actions: np.ndarray, alive: np.ndarray) -> Tree:
+        actions = actions.astype(self.action_space.dtype)
+        if self.vector:
+            observations, outcomes = self._step_vector(actions)
+        else:
+            observations = jax.tree.map(
+                lambda leaf: np.zeros((len(alive), *leaf.shape), leaf.dtype), self.shapes
+            )
+            outcomes = np.zeros((3, len(alive)))
+            for lane in np.flatnonzero(alive):
+                observation, *outcome, _ = self.envs[lane].step(actions[lane])
+                outcomes[:, lane] = outcome
+                _write(observations, lane, observation)
+        return _finite((observations, outcomes), "step")
+
+    def _step_vector(self, actions: np.ndarray) -> Tree:
+        """Only a lane's first episode counts, so the steps that an autoreset takes are never samples."""
+        env = self.envs[0]
+        observations, rewards, terminated, truncated, info = env.step(actions)
+        observations, ended = jax.tree.map(np.array, observations), terminated | truncated
+        for lane in np.flatnonzero(ended) if "final_obs" in info else ():
+            _write(observations, lane, info["final_obs"][lane])
+        if ended.any() and getattr(env.metadata.get("autoreset_mode"), "name", None) == "DISABLED":
+            env.reset(options={"reset_mask": ended})
+        return observations, np.stack([rewards, terminated, truncated])
+
+
+def _shapes(space: Any) -> Tree:
+    parts = getattr(space, "spaces", None)
+    if parts is None:
+        return jax.ShapeDtypeStruct(space.shape, jax.dtypes.canonicalize_dtype(space.dtype))
+    return (
+        tuple(map(_shapes, parts)) if isinstance(parts, tuple) else {k: _shapes(v) for k, v in parts.items()}
+    )
+
+
+def _write(batch: Tree, lane: Any, observation: Tree) -> None:
+    columns, structure = jax.tree.flatten(batch)
+    for column, value in zip(columns, structure.flatten_up_to(observation), strict=True):
+        column[lane] = value
+
+
+def _finite(result: Tree, name: str) -> Tree:
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result)):
+        raise ValueError(f"the environment's {name} returned a NaN or infinite observation or reward")
+    return result
+
+
+def _close(envs: list[Any]) -> None:
+    for env in envs:
+        env.close(terminate=True) if hasattr(env.unwrapped, "processes") else env.close()
+
+
+@custom_vmap
+def _refuse_vmap(value: Array) -> Array:
+    return value
+
+
+@_refuse_vmap.def_vmap
+def _(*_args: Any) -> Any:
+    raise ValueError(
+        "a Gymnasium environment keeps its state outside JAX, so it cannot run under vmap or in a sweep"
+    )

@@ -1,0 +1,176 @@
+"""Running a policy in a simulator: whole episodes that stop with the last of them, or endless lanes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from regrew.core.control import anywhere, select
+from regrew.core.params import PolicyParams
+from regrew.core.types import Array, Key, Tree
+from regrew.distributions.base import Distribution, precise
+from regrew.episodes.clock import Clock
+from regrew.episodes.env import Simulator
+from regrew.episodes.policy import Policy
+from regrew.problems.base import as_cost
+
+
+class Cursor(NamedTuple):
+    """Where each lane stands."""
+
+    state: Tree
+    observation: Tree
+    carry: Tree
+    time: Array
+    limit: Array
+    alive: Array
+
+
+class Steps(NamedTuple):
+    """Transitions, (time, lanes, ...). Where `alive` is false, all is zero."""
+
+    observation: Tree
+    action: Tree
+    log_prob: Array
+    reward: Array
+    cost: Array | None
+    alive: Array
+    next_observation: Tree = None
+    terminated: Any = None
+    ended: Any = None  # terminated or truncated
+    time: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    env: Simulator
+    policy: Policy
+    clock: Clock
+    cost: Callable[..., Any] | None
+
+    def begin(self, keys: Key) -> Cursor:
+        limit, keys = jax.vmap(self.clock.limit)(_folded(keys, 0)), _folded(keys, 1)
+        carry = jax.tree.map(lambda leaf: jnp.stack([leaf])[jnp.zeros(len(keys), int)], self.policy.carry)
+        return Cursor(*self.env.reset_lanes(keys), carry, jnp.zeros_like(limit), limit, limit > 0)
+
+    def episodes(self, params: PolicyParams, keys: Key, *, successors: bool = False) -> Steps:
+        """Runs one episode in each lane. The fields from `next_observation` on need `successors`."""
+        capacity = self.env.capacity
+        if capacity is None:
+            return self._episodes(params, keys, None, successors)
+        index = jnp.arange(-(-len(keys) // capacity) * capacity).reshape(-1, capacity)
+        steps = jax.lax.map(
+            lambda rows: self._episodes(params, keys[rows], rows < len(keys), successors), index
+        )
+        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf.swapaxes(0, 1), 1, 3)[:, : len(keys)], steps)
+
+    def segment(self, params: PolicyParams, cursor: Cursor, keys: Key, length: int) -> tuple[Cursor, Steps]:
+        """Takes `length` steps in each lane, starting a new episode wherever one ends."""
+        params = jax.lax.stop_gradient(params)
+        if (lost := self.env.lost(cursor.state)) is not None:
+            cursor = self._restarted(cursor._replace(alive=cursor.alive & ~lost), _folded(keys, 0))
+
+        def advance(cursor: Cursor, draws: tuple[Tree, Key]) -> tuple[Cursor, Steps]:
+            cursor, step = self._advance(params, cursor, *draws)
+            return self._restarted(cursor, draws[1]), step
+
+        draws = self._draws(params, cursor, keys, 0, length)
+        return jax.lax.scan(advance, _typed(advance, cursor, draws), draws)
+
+    def _episodes(self, params: PolicyParams, keys: Key, wanted: Array | None, successors: bool) -> Steps:
+        params, longest = jax.lax.stop_gradient(params), self.clock.longest
+        # The loop's exit is tested once a block: on an accelerator each test is a trip to the host.
+        blocks = -(-longest // (16 if jax.default_backend() == "cpu" else 64))
+        length = -(-longest // blocks)
+
+        def advance(cursor: Cursor, draws: tuple[Tree, Key]) -> tuple[Cursor, Steps]:
+            cursor, step = self._advance(params, cursor, *draws)
+            step = select(step.alive, step, jax.tree.map(jnp.zeros_like, step))
+            return cursor, step if successors else Steps(*step[:6])
+
+        def block(loop: tuple[Array, Cursor, Steps]) -> tuple[Array, Cursor, Steps]:
+            index, cursor, steps = loop
+            cursor, new = jax.lax.scan(
+                advance, cursor, self._draws(params, cursor, keys, index * length, length)
+            )
+            return index + 1, cursor, jax.tree.map(lambda old, new: old.at[index].set(new), steps, new)
+
+        cursor = self.begin(keys)
+        cursor = cursor if wanted is None else cursor._replace(alive=wanted)
+        draws = jax.eval_shape(lambda: self._draws(params, cursor, keys, 0, 1))
+        cursor, shapes = _typed(advance, cursor, draws, with_output=True)
+        empty = jax.tree.map(lambda leaf: jnp.zeros((blocks, length, *leaf.shape), leaf.dtype), shapes)
+        *_, steps = jax.lax.while_loop(lambda loop: anywhere(loop[1].alive.any()), block, (0, cursor, empty))
+        return jax.tree.map(lambda leaf: jax.lax.stop_gradient(jax.lax.collapse(leaf, 0, 2)), steps)
+
+    def _draws(
+        self, params: PolicyParams, cursor: Cursor, keys: Key, start: Any, length: int
+    ) -> tuple[Tree, Key]:
+        """Returns the policy's noise and the simulator's keys for `length` steps, made in bulk."""
+        first = jax.tree.map(lambda leaf: leaf[0], (cursor.carry, cursor.observation))
+        _, distribution = self.policy(params, *first)  # for its shape alone
+        noise = distribution.noise if isinstance(distribution, Distribution) else lambda key: key
+        times = 2 * (start + jnp.arange(length)) + 2
+        folded = jax.vmap(_folded, (None, 0))
+        return jax.vmap(jax.vmap(noise))(folded(keys, times)), folded(keys, times + 1)
+
+    def _advance(self, params: PolicyParams, cursor: Cursor, noise: Tree, keys: Key) -> tuple[Cursor, Steps]:
+        def act(carry: Tree, observation: Tree, noise: Tree) -> tuple[Tree, Tree, Array]:
+            carry, distribution = self.policy(params, carry, observation)
+            own = isinstance(distribution, Distribution)
+            action = distribution.from_noise(noise) if own else distribution.sample(noise)
+            return carry, action, log_prob(distribution, action)
+
+        carry, action, chance = jax.vmap(act)(cursor.carry, cursor.observation, noise)
+        state, observation, reward, terminated, truncated = self.env.step_lanes(
+            cursor.state, action, keys, cursor.alive
+        )
+        cost = self.cost and jax.vmap(lambda *args: as_cost(self.cost(*args)))(
+            cursor.observation, action, observation
+        )  # pyright: ignore
+        ended = terminated | truncated | (cursor.time + 1 >= cursor.limit)
+        step = Steps(
+            cursor.observation, action, chance, precise(reward), cost, cursor.alive,
+            observation, terminated, ended, cursor.time,
+        )  # fmt: skip
+        return Cursor(state, observation, carry, cursor.time + 1, cursor.limit, cursor.alive & ~ended), step
+
+    def _restarted(self, cursor: Cursor, keys: Key) -> Cursor:
+        def restart(cursor: Cursor) -> Cursor:
+            dead, own = ~cursor.alive, _folded(keys, 2**31 - 1)
+            state, observation = self.env.restart_lanes(
+                dead, cursor.state, cursor.observation, _folded(own, 1)
+            )
+            limit = jnp.where(dead, jax.vmap(self.clock.limit)(_folded(own, 0)), cursor.limit)
+            following = Cursor(state, observation, cursor.carry, cursor.time * cursor.alive, limit, limit > 0)
+            return _cast(following, cursor)
+
+        return jax.lax.cond(anywhere(~cursor.alive.all()), restart, lambda cursor: cursor, cursor)
+
+
+def log_prob(distribution: Any, action: Tree) -> Array:
+    """A user's distribution may give one term for each dimension of the action."""
+    return precise(distribution.log_prob(action)).sum()
+
+
+def _folded(keys: Key, data: Any) -> Key:
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, data)
+
+
+def _cast(tree: Tree, like: Tree) -> Tree:
+    return jax.tree.map(
+        lambda leaf, like: leaf if leaf.dtype == like.dtype else leaf.astype(like.dtype), tree, like
+    )
+
+
+def _typed(advance: Callable[..., Any], cursor: Cursor, draws: Tree, *, with_output: bool = False) -> Any:
+    """Gives the cursor the dtypes that a step returns: simulators often start a float as the integer 0."""
+    one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), draws)
+    following, output = jax.eval_shape(advance, cursor, one)
+    shapes = jax.tree.map(jnp.shape, (cursor.state, cursor.observation))
+    if shapes != (after := jax.tree.map(jnp.shape, (following.state, following.observation))):
+        raise ValueError(f"step must keep the shapes of reset's (state, observation), {shapes}; got {after}")
+    cursor = _cast(cursor, following)
+    return (cursor, output._replace(observation=cursor.observation)) if with_output else cursor

@@ -1,0 +1,1 @@
+"""Estimators: optax transforms that sample with `key=` and add −∇J to the updates."""

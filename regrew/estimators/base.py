@@ -1,0 +1,67 @@
+"""What every estimator shares: the gradient of the surrogate, and its place in an optax chain."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew.core import chain
+from regrew.core.control import zeros_of
+from regrew.core.params import as_params
+from regrew.core.reports import Report, Status
+from regrew.core.types import Array, Key, Method, Params, Tree
+from regrew.problems.base import BaseProblem
+from regrew.problems.lanes import Lanes
+from regrew.problems.surrogate import FRESH, Terms, Weighting
+
+
+def gradient(
+    problem: BaseProblem, params: Params, batch: Any, weighting: Weighting = FRESH
+) -> tuple[Params, Terms]:
+    """Returns ∇Ĵ(params; batch), and the surrogate's terms."""
+
+    def reward(params: Params) -> tuple[Array, Terms]:
+        terms = problem.surrogate(params, batch, weighting)
+        return terms.values[:, 0].sum(), terms
+
+    return jax.grad(reward, has_aux=True)(params)
+
+
+def first_report(problem: BaseProblem, params: Params, memory: Tree, lanes: Lanes) -> Report:
+    """Returns the report before any draw: zeros in the shapes that a draw will give."""
+    report = zeros_of(lambda: problem.draw(params, memory, jax.random.key(0), lanes)[2])
+    return dataclasses.replace(report, status=jnp.int32(Status.OK))
+
+
+def checked(report: Report, ascent: Params) -> Report:
+    """Marks the report if the gradient or the reward is not finite: a prox or a clip could hide that."""
+    values = jax.tree.leaves((ascent, report.metrics["reward"]))
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in values]).all()
+    return dataclasses.replace(
+        report, status=jnp.where(finite, Status.OK, Status.NOT_FINITE).astype(jnp.int32)
+    )
+
+
+def estimator(
+    init: Callable[[Params], Tree], estimate: Callable[[Tree, Params, Key], tuple[Params, Tree]]
+) -> Method:
+    """Makes a transform from `estimate(state, params, key) -> (∇J, state)`."""
+
+    def update(
+        updates: Tree, state: Tree, params: Params = None, *, key: Any = None, **_: Any
+    ) -> tuple[Tree, Tree]:
+        own, position = chain.claim_key(updates, key)
+        if params is None:
+            raise TypeError("an estimator samples at the parameters: update(updates, state, params, key=key)")
+        ascent, state = estimate(state, as_params(params), own)
+        loss_gradient = (
+            jax.tree.map(jnp.negative, ascent)
+            if updates is None
+            else optax.tree.sub(as_params(updates), ascent)
+        )
+        return chain.emit(loss_gradient, key, position), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: init(as_params(params)), update)  # pyright: ignore

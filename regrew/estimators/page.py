@@ -1,0 +1,105 @@
+"""PAGE, as printed or steering itself."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew.core.control import select
+from regrew.core.types import Array, Key, Method, Params, Scalar
+from regrew.estimators.recursive import Recursion, State, by_coin, own_key, recursive
+from regrew.problems.base import BaseProblem, checked
+
+_MOST_PARTS = 8
+
+
+def page(
+    problem: BaseProblem,
+    batch_size: int,
+    small_batch_size: int | None = None,
+    refresh_probability: Scalar | None = None,
+    *,
+    baseline: bool = True,
+) -> Method:
+    """PAGE: a large batch now and then, and between them cheap corrections for the move of θ.
+
+    With probability p it refreshes its estimate from `batch_size` samples. Otherwise it draws a small batch at
+    the new point and sets g⁺ = g + mean[g(x, θ⁺) − w·g(x, θ)], with w = π_θ(x) / π_θ⁺(x).
+
+    Given either optional number, this is the method as printed (Liang and Yang, arXiv 2401.12508), and the
+    other takes the theory's value: √batch_size, or p = small / (large + small). Given neither, it sizes its
+    corrections and times its refreshes from the variance that it measures, so as to stay about as accurate as
+    one large batch; where steps are too long for that to save samples, it refreshes every time.
+
+    The history gains "refreshed" and "effective_fraction", the weights' effective sample size over their number.
+    """
+    if small_batch_size is None and refresh_probability is None:
+        size = checked(problem, "batch_size", batch_size).size
+        part = min(size, max(2, math.ceil(math.sqrt(size) / 2), size // 128))
+        return _steered(Recursion.of("page", problem, batch_size, part, baseline))
+    recursion = Recursion.of("page", problem, batch_size, small_batch_size, baseline)
+    return by_coin(recursion, refresh_probability, recursion.corrected)
+
+
+class Plan(NamedTuple):
+    roughness: Array  # a correction's variance over a plain sample's, for each unit of ‖θ⁺ − θ‖²
+    error: Array  # the variance that corrections have added since the refresh, over the refresh's own
+    spent: Array  # their samples
+
+
+def _steered(recursion: Recursion) -> Method:
+    """A correction comes in parts, whose scatter measures its variance at no cost in samples.
+
+    Let ρ be a correction sample's variance over a plain sample's, and N the large batch. Corrections of n
+    samples double the estimate's variance in n / (ρN) steps, so refreshing then costs n + ρN²/n a step,
+    which is least at n = N√ρ.
+    """
+    large, part = recursion.large.size, recursion.small.size
+
+    def init(params: Params) -> State:
+        return recursion.init(params)._replace(plan=Plan(*jnp.zeros(3, jnp.float32)))
+
+    def correct(state: State, params: Params, key: Key, parts: Array, length: Array) -> State:
+        def add_part(loop: tuple[State, Params, Array], index: Array) -> tuple[State, Params, Array]:
+            state, sums, squares = loop
+            new, old, state = recursion.gradients(state, params, jax.random.fold_in(own_key(key, 1), index))
+            both = (new, optax.tree.sub(new, old))
+            return state, optax.tree.add(sums, both), squares + jnp.stack([_square(tree) for tree in both])
+
+        def maybe_add(
+            loop: tuple[State, Params, Array], index: Array
+        ) -> tuple[tuple[State, Params, Array], None]:
+            return jax.lax.cond(index < parts, add_part, lambda loop, _: loop, loop, index), None
+
+        start = (state, optax.tree.zeros_like((params, params)), jnp.zeros(2, jnp.float32))
+        (state, sums, squares), _ = jax.lax.scan(maybe_add, start, jnp.arange(_MOST_PARTS))
+        plain, correction = jnp.maximum(squares - jnp.stack([_square(tree) for tree in sums]) / parts, 0)
+        ratio = jnp.nan_to_num(jnp.minimum(correction / (plain + 1e-30), 1), nan=1)
+        roughness, error, spent = state.plan
+        roughness = jnp.where(length > 0, 0.7 * roughness + 0.3 * ratio / (length + 1e-30), roughness)
+        plan = Plan(roughness, error + roughness * length * large / (parts * part), spent + parts * part)
+        estimate = optax.tree.cast_like(optax.tree.add_scale(state.estimate, 1 / parts, sums[1]), params)
+        return state._replace(estimate=estimate, plan=jax.lax.stop_gradient(plan))
+
+    def advance(state: State, params: Params, key: Key) -> State:
+        length = jax.lax.stop_gradient(_square(optax.tree.sub(params, state.point)))
+        ratio = state.plan.roughness * length
+        parts = jnp.clip(jnp.ceil(large * jnp.sqrt(ratio) / part), 2, _MOST_PARTS)
+        affordable = (state.plan.error + ratio * large / (parts * part) <= 1) & (3 * parts * part <= large)
+        attempt = (state.count > 0) & affordable & (state.plan.spent < large)
+        state = jax.lax.cond(attempt, correct, lambda state, *_: state, state, params, key, parts, length)
+        refresh = ~attempt | (state.plan.error > 2)
+        # Without corrections nothing is measured, so the fear of them must fade.
+        fresh = Plan(
+            state.plan.roughness * jnp.where(state.plan.spent > 0, 1, 0.9), *jnp.zeros(2, jnp.float32)
+        )
+        state = jax.lax.cond(refresh, recursion.refreshed, lambda state, *_: state, state, params, key)
+        return state._replace(plan=select(refresh, fresh, state.plan))
+
+    return recursive(init, advance)
+
+
+def _square(tree: Params) -> Array:
+    return optax.tree.norm(optax.tree.cast(tree, jnp.float32), squared=True)

@@ -1,0 +1,225 @@
+"""Variance reduction: keep an estimate, and correct it for each move of θ from a small batch.
+
+Every method here is one recursion. It either refreshes, g⁺ = mean g(x, θ⁺), or draws a small batch at θ⁺ and
+sets g⁺ = g + mean[g(x, θ⁺) − w·g(x, θ)] with w = π_θ(x) / π_θ⁺(x). They differ in when they refresh and in
+which earlier point θ is.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew.core import checks
+from regrew.core.control import one_by_one, select
+from regrew.core.reports import Report, find
+from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
+from regrew.estimators import base
+from regrew.problems.base import BaseProblem, PerLane, checked
+from regrew.problems.evaluation import require_score_term
+from regrew.problems.lanes import Lanes
+from regrew.problems.surrogate import EXACT, effective_fraction
+
+
+class State(NamedTuple):
+    count: Array
+    point: Params  # where the estimate holds
+    estimate: Params
+    memory: Tree
+    report: Report
+    plan: Tree = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Recursion:
+    """The two moves, on batches of two sizes."""
+
+    problem: BaseProblem
+    large: Lanes
+    small: Lanes
+
+    @staticmethod
+    def of(
+        name: str, problem: BaseProblem, batch_size: int, small_batch_size: int | None, baseline: bool
+    ) -> "Recursion":
+        large = checked(problem, "batch_size", batch_size)
+        require_score_term(problem, name)
+        small_batch_size = math.ceil(math.sqrt(large.size)) if small_batch_size is None else small_batch_size
+        small = checked(problem, "small_batch_size", small_batch_size)
+        if small.size > large.size:
+            raise ValueError(f"small_batch_size must be at most batch_size, {large.size}; got {small.size}")
+        return Recursion(problem if baseline else problem.replace(baseline=False), large, small)
+
+    def init(self, params: Params) -> State:
+        memory = self.problem.start(params, self.large)
+        if find(PerLane, memory):
+            raise ValueError(
+                "a correction weighs whole samples, so it cannot use segments; use score_function"
+            )
+        report = _health(base.first_report(self.problem, params, memory, self.large), False, 1.0)
+        return State(
+            jnp.int32(0), jax.tree.map(jnp.copy, params), optax.tree.zeros_like(params), memory, report
+        )
+
+    def refreshed(self, state: State, params: Params, key: Key) -> State:
+        batch, memory, report = self.problem.draw(params, state.memory, key, self.large)
+        estimate, _ = base.gradient(self.problem, params, batch)
+        return _after(state, memory, _health(report, True, 1.0))._replace(estimate=estimate)
+
+    def gradients(self, state: State, params: Params, key: Key) -> tuple[Params, Params, State]:
+        """Returns mean g(x, θ⁺) and mean w·g(x, θ), on one small batch drawn at θ⁺."""
+        batch, memory, report = self.problem.draw(params, state.memory, key, self.small)
+        new, _ = base.gradient(self.problem, params, batch)
+        old, terms = base.gradient(self.problem, state.point, batch, EXACT)
+        return (
+            new,
+            old,
+            _after(
+                state, memory, _health(report, False, effective_fraction(terms.log_weight, self.small.size))
+            ),
+        )
+
+    def corrected(self, state: State, params: Params, key: Key) -> State:
+        new, old, state = self.gradients(state, params, key)
+        return state._replace(estimate=optax.tree.add(state.estimate, optax.tree.sub(new, old)))
+
+    def corrected_by_hessian(self, state: State, params: Params, key: Key) -> State:
+        """∇J(θ⁺) − ∇J(θ) is the mean of ∇²J·(θ⁺ − θ) along the way, so sample at a random point of it."""
+        move = optax.tree.sub(params, state.point)
+        point = optax.tree.add_scale(state.point, jax.random.uniform(own_key(key, 1)), move)
+        point = optax.tree.cast_like(point, params)
+        batch, memory, report = self.problem.draw(point, state.memory, key, self.small)
+        _, change = jax.jvp(
+            lambda point: base.gradient(self.problem, point, batch, EXACT)[0], (point,), (move,)
+        )
+        return _after(state, memory, _health(report, False, 1.0))._replace(
+            estimate=optax.tree.add(state.estimate, change)
+        )
+
+
+def own_key(key: Key, purpose: int = 0) -> Key:
+    """Returns a key apart from those of the samples, which fold their index into `key`."""
+    return jax.random.fold_in(key, 2**30 + purpose)
+
+
+def recursive(init: Callable[[Params], State], advance: Callable[[State, Params, Key], State]) -> Method:
+    """Makes an estimator of `advance`, whose branches stay branches in a sweep."""
+
+    def estimate(state: State, params: Params, key: Key) -> tuple[Params, State]:
+        state = one_by_one(lambda: advance(state, params, key))
+        report = base.checked(state.report, state.estimate)
+        return state.estimate, state._replace(count=state.count + 1, point=params, report=report)
+
+    return base.estimator(init, estimate)
+
+
+def by_coin(recursion: Recursion, probability: Scalar | None, correct: Callable[..., State]) -> Method:
+    if probability is None:
+        probability = recursion.small.size / (recursion.large.size + recursion.small.size)
+    checks.fraction("refresh_probability", probability)
+
+    def advance(state: State, params: Params, key: Key) -> State:
+        refresh = (state.count == 0) | (jax.random.uniform(own_key(key)) < probability)
+        return jax.lax.cond(refresh, recursion.refreshed, correct, state, params, key)
+
+    return recursive(recursion.init, advance)
+
+
+def hessian_aided(
+    problem: BaseProblem,
+    batch_size: int,
+    small_batch_size: int | None = None,
+    refresh_probability: Scalar | None = None,
+    *,
+    baseline: bool = True,
+) -> Method:
+    """PAGE as printed, with a Hessian-vector product as its correction: no importance weights."""
+    recursion = Recursion.of("hessian_aided", problem, batch_size, small_batch_size, baseline)
+    return by_coin(recursion, refresh_probability, recursion.corrected_by_hessian)
+
+
+def srvr_pg(
+    problem: BaseProblem,
+    batch_size: int,
+    small_batch_size: int | None = None,
+    period: int | None = None,
+    *,
+    baseline: bool = True,
+) -> Method:
+    """SRVR-PG: refresh every `period` steps (batch_size / small_batch_size by default), and correct between."""
+    recursion = Recursion.of("srvr_pg", problem, batch_size, small_batch_size, baseline)
+    due = _every(recursion, period)
+    return recursive(
+        recursion.init,
+        lambda state, *args: jax.lax.cond(due(state), recursion.refreshed, recursion.corrected, state, *args),
+    )
+
+
+def svrpg(
+    problem: BaseProblem,
+    batch_size: int,
+    small_batch_size: int | None = None,
+    period: int | None = None,
+    *,
+    baseline: bool = True,
+) -> Method:
+    """SVRPG: like `srvr_pg`, but every correction starts from the last refresh, not from the last step."""
+    recursion = Recursion.of("svrpg", problem, batch_size, small_batch_size, baseline)
+    due = _every(recursion, period)
+
+    def init(params: Params) -> State:
+        state = recursion.init(params)
+        return state._replace(plan=(state.point, state.estimate))
+
+    def advance(state: State, params: Params, key: Key) -> State:
+        state = state._replace(point=state.plan[0], estimate=state.plan[1])
+        state = jax.lax.cond(due(state), recursion.refreshed, recursion.corrected, state, params, key)
+        return state._replace(plan=select(due(state), (params, state.estimate), state.plan))
+
+    return recursive(init, advance)
+
+
+def storm(
+    problem: BaseProblem,
+    batch_size: int,
+    small_batch_size: int | None = None,
+    forgetting: Scalar | None = None,
+    *,
+    baseline: bool = True,
+) -> Method:
+    """STORM: after one refresh, g⁺ = mean g(x, θ⁺) + (1 − a)(g − mean w·g(x, θ)).
+
+    a is `forgetting`, small_batch_size / batch_size by default.
+    """
+    recursion = Recursion.of("storm", problem, batch_size, small_batch_size, baseline)
+    forgetting = recursion.small.size / recursion.large.size if forgetting is None else forgetting
+    checks.fraction("forgetting", forgetting)
+
+    def corrected(state: State, params: Params, key: Key) -> State:
+        new, old, state = recursion.gradients(state, params, key)
+        estimate = optax.tree.add_scale(new, 1 - forgetting, optax.tree.sub(state.estimate, old))
+        return state._replace(estimate=optax.tree.cast_like(estimate, new))
+
+    return recursive(
+        recursion.init,
+        lambda state, *args: jax.lax.cond(state.count == 0, recursion.refreshed, corrected, state, *args),
+    )
+
+
+def _every(recursion: Recursion, period: int | None) -> Callable[[State], Array]:
+    steps = recursion.large.size // recursion.small.size if period is None else checks.count("period", period)
+    return lambda state: state.count % steps == 0
+
+
+def _health(report: Report, refreshed: bool, effective: Any) -> Report:
+    return report.with_metrics(refreshed=jnp.float32(refreshed), effective_fraction=jnp.float32(effective))
+
+
+def _after(state: State, memory: Tree, report: Report) -> State:
+    return state._replace(
+        memory=memory, report=dataclasses.replace(report.after(state.report), status=state.report.status)
+    )

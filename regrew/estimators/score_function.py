@@ -1,0 +1,36 @@
+"""The plain estimator."""
+
+from typing import NamedTuple
+
+from regrew.core.reports import Report
+from regrew.core.types import Key, Method, Params, Tree
+from regrew.estimators import base
+from regrew.problems.base import BaseProblem, checked
+from regrew.problems.evaluation import require_score_term
+
+
+class State(NamedTuple):
+    memory: Tree
+    report: Report
+
+
+def score_function(problem: BaseProblem, batch_size: int, *, baseline: bool = True) -> Method:
+    """Estimates ∇J = E[R ∇log π + ∇R] without bias, from `batch_size` fresh samples a step.
+
+    R has a baseline subtracted, the mean of the batch's other samples, unless `baseline` is False. Followed by
+    `proximal` with SGD, this is Algorithm 1 of Liang and Yang (arXiv 2401.12508).
+    """
+    lanes = checked(problem, "batch_size", batch_size)
+    require_score_term(problem, "score_function")
+    problem = problem if baseline else problem.replace(baseline=False)
+
+    def init(params: Params) -> State:
+        memory = problem.start(params, lanes)
+        return State(memory, base.first_report(problem, params, memory, lanes))
+
+    def estimate(state: State, params: Params, key: Key) -> tuple[Params, State]:
+        batch, memory, report = problem.draw(params, state.memory, key, lanes)
+        ascent, _ = base.gradient(problem, params, batch)
+        return ascent, State(memory, base.checked(report, ascent).after(state.report))
+
+    return base.estimator(init, estimate)

@@ -1,0 +1,1 @@
+"""Problems: how to draw samples, and the one surrogate whose derivatives every estimator takes."""

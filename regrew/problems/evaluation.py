@@ -1,0 +1,91 @@
+"""Looking at a problem: its samples, its expected reward, and that reward as a function to differentiate."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from regrew.core import checks, programs
+from regrew.core.params import as_params
+from regrew.core.types import Array, Key, Params
+from regrew.problems import base
+from regrew.problems.surrogate import EXACT
+
+
+class Evaluation(NamedTuple):
+    """The mean of R and its standard error; likewise the cost; for episodes, the mean undiscounted return."""
+
+    mean: Array
+    stderr: Array
+    cost: Array | None = None
+    cost_stderr: Array | None = None
+    undiscounted: Array | None = None
+
+
+def draw(problem: base.BaseProblem, params: Params, key: Key, samples: int) -> base.Samples:
+    """Returns `samples` draws: `.x` (samples or trajectories), `.log_prob`, `.reward` and `.cost`.
+
+    `score_function` with the same key and batch size sees these very samples.
+    """
+    lanes = base.checked(problem, "samples", samples)
+
+    def run(params: Params, key: Key) -> base.Samples:
+        return problem.samples(params, key, lanes)
+
+    return programs.call(problem, ("draw", lanes), run, as_params(params), checks.key(key))
+
+
+def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int) -> Evaluation:
+    """Returns the mean reward of `samples` draws, without G. One draw has an infinite standard error."""
+    lanes = base.checked(problem, "samples", samples)
+
+    def run(params: Params, key: Key) -> Evaluation:
+        drawn = problem.samples(params, key, lanes)
+
+        def moments(values: Array | None) -> tuple[Array, Array] | tuple[None, None]:
+            if values is None:
+                return None, None
+            values = (
+                values.mean(1) if drawn.reward.ndim > 1 else values
+            )  # a row's samples are not independent
+            spread = values.std(0, ddof=1) if lanes.size > 1 else jnp.full_like(values[0], jnp.inf)
+            return values.mean(0), spread / lanes.size**0.5
+
+        return Evaluation(*moments(drawn.reward), *moments(drawn.cost), moments(drawn.undiscounted)[0])  # pyright: ignore
+
+    return programs.call(problem, ("evaluate", lanes), run, as_params(params), checks.key(key))
+
+
+def expectation(problem: base.BaseProblem, batch_size: int) -> Callable[[Params, Key], Array]:
+    """Returns f(params, key), an estimate of J whose derivatives of every order are unbiased for J's.
+
+    >>> import jax, regrew as rg
+    >>> problem = rg.Problem(
+    ...     lambda mean, key: mean + jax.random.normal(key),
+    ...     lambda mean, x: -((x - mean) ** 2) / 2,
+    ...     score=lambda x: x**2,
+    ... )
+    >>> second = jax.jit(jax.hessian(rg.expectation(problem, 100_000)))
+    >>> round(float(second(1.0, jax.random.key(0))))
+    2
+    """
+    lanes = base.checked(problem, "batch_size", batch_size)
+    require_score_term(problem, "expectation")
+
+    def run(params: Params, key: Key) -> Array:
+        fixed = jax.lax.stop_gradient(params)
+        batch, _, _ = problem.draw(fixed, problem.start(fixed, lanes), key, lanes)
+        return problem.surrogate(params, jax.lax.stop_gradient(batch), EXACT).values[:, 0].sum()
+
+    return lambda params, key: programs.call(
+        problem, ("expectation", lanes), run, as_params(params), checks.key(key)
+    )
+
+
+def require_score_term(problem: base.BaseProblem, name: str) -> None:
+    if not problem.has_score_term:
+        raise ValueError(
+            f"{name} needs the problem's log_prob, and it has none. Give one, or use rg.pathwise (for a "
+            "differentiable sampler) or rg.zeroth_order"
+        )

@@ -1,0 +1,67 @@
+"""Scores written in plain Python."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from regrew.core.host import guarded
+from regrew.core.types import Array, Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class HostScore:
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Tree) -> Any:
+        return self.function(*args)
+
+    def of_batch(self, args: tuple[Tree, ...], real: Array | None) -> Array:
+        """Scores a batch from inside compiled code. Only the first `real` samples are given to the function."""
+        size = len(jax.tree.leaves(args)[0])
+        shape = jax.ShapeDtypeStruct((size,), jax.dtypes.canonicalize_dtype(float))
+
+        def score(args: tuple[Tree, ...], real: np.ndarray | None) -> np.ndarray:
+            if real is None:
+                return self._checked(args, size).astype(shape.dtype)
+            scores = np.zeros(size, shape.dtype)
+            if real:
+                scores[:real] = self._checked(jax.tree.map(lambda leaf: leaf[:real], args), int(real))
+            return scores
+
+        args = jax.lax.stop_gradient(args)
+        return jax.pure_callback(guarded(score, shape), shape, args, real, vmap_method="sequential")
+
+    def _checked(self, args: tuple[Tree, ...], size: int) -> np.ndarray:
+        scores = np.asarray(self.function(*args), float)
+        if scores.shape not in ((size,), (size, 1)):
+            raise ValueError(
+                f"score must return one number for each of {size} samples; got shape {scores.shape}"
+            )
+        if not (finite := np.isfinite(scores)).all():
+            raise ValueError(
+                f"score returned {scores.flat[finite.argmin()]} for row {finite.argmin()} of the batch"
+            )
+        return scores.reshape(size)
+
+
+def host(fn: Callable[..., Any]) -> HostScore:
+    """Marks a score as plain Python: it may use NumPy, a subprocess or another framework.
+
+    It is called once for each batch, with all the samples as NumPy arrays (in a conditional problem, with
+    their rows too), and returns one number for each. No sample is scored twice.
+
+    >>> import jax, regrew as rg
+    >>> problem = rg.Problem(
+    ...     lambda logits, key: rg.distributions.Bits(logits).sample(key),
+    ...     lambda logits, x: rg.distributions.Bits(logits).log_prob(x),
+    ...     score=rg.host(lambda batch: [sum(bits) for bits in batch]),
+    ... )
+    >>> float(rg.evaluate(problem, [20.0, 20.0, -20.0], jax.random.key(0), 8).mean)
+    2.0
+    """
+    if not callable(fn):
+        raise TypeError(f"rg.host takes a function; got {fn!r}")
+    return HostScore(fn)

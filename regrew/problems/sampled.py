@@ -1,0 +1,196 @@
+"""Problems given by a sampler and its log-probability, alone or for each row of a data set."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from regrew.core import checks
+from regrew.core.reports import Report
+from regrew.core.types import Array, Key, Params, Tree
+from regrew.problems import base, surrogate
+from regrew.problems.data import Rows
+from regrew.problems.host import HostScore
+from regrew.problems.lanes import Lanes
+
+Function = Callable[..., Any]
+_RESERVED = {"reward", "cost", "samples", "env_steps", "status"}
+
+
+class Batch(NamedTuple):
+    """Arrays are (lanes, samples for each lane, ...)."""
+
+    lanes: Lanes
+    rows: tuple[Tree, ...]  # the lanes' rows, if the problem has data
+    x: Tree
+    log_prob: Array | None
+    score: Array
+    values: Array  # reward and costs, as drawn
+    advantages: Array
+
+
+class Problem(base.BaseProblem):
+    """Maximize E[score(x) + reward(θ, x)] over x ~ π_θ. Every function takes one sample.
+
+    Args:
+        sample: `(params, key) -> x`, any pytree.
+        log_prob: `(params, x) -> scalar`. None leaves only the estimators that need no score function.
+        reward: `(params, x) -> scalar`, the part of R that may depend on θ.
+        score: `(x) -> scalar`, the part that does not. It runs once for each sample, and may be `rg.host`.
+        cost: `(params, x) -> scalar or vector`, for constraints.
+        metrics: `(params, x) -> dict`, averaged over each batch into the history.
+
+    >>> import jax, regrew as rg
+    >>> problem = rg.Problem(
+    ...     sample=lambda mean, key: mean + jax.random.normal(key),
+    ...     log_prob=lambda mean, x: -((x - mean) ** 2) / 2,
+    ...     score=lambda x: -((x - 2) ** 2),
+    ... )
+    >>> round(float(rg.train(rg.auto(problem), 0.0, jax.random.key(0), 500).params), 1)
+    2.0
+    """
+
+    data: Rows | None = None
+    samples_per_input = 1
+
+    def __init__(
+        self,
+        sample: Function,
+        log_prob: Function | None,
+        reward: Function | None = None,
+        *,
+        score: Function | None = None,
+        cost: Function | None = None,
+        metrics: Function | None = None,
+    ) -> None:
+        given = {"log_prob": log_prob, "reward": reward, "score": score, "cost": cost, "metrics": metrics}
+        for name, function in (
+            {"sample": sample} | {k: v for k, v in given.items() if v is not None}
+        ).items():
+            if not callable(function):
+                raise TypeError(f"{name} must be a function; got {function!r}")
+            if isinstance(function, HostScore) and name != "score":
+                raise TypeError(
+                    f"rg.host marks a score, which is free of θ: pass it as score=, not as {name}"
+                )
+        if reward is None and score is None:
+            raise ValueError("there is nothing to maximize: give reward(params, x), score(x) or both")
+        self.sample, self.log_prob, self.reward = sample, log_prob, reward
+        self.score, self.cost, self.metrics = score, cost, metrics
+        self.has_score_term = log_prob is not None
+        self.differentiable = not isinstance(score, HostScore)
+
+    def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Batch, Tree, Report]:
+        rows, x, score = self._scored(params, key, lanes)
+        reward, cost = self._outcome(params, x, rows, score)
+        values = base.channels(reward, cost)
+        batch = Batch(
+            lanes, rows, x, self._log_prob(params, x, rows), score, values, self._centred(values, lanes)
+        )
+
+        def mean(values: Array) -> Array:
+            return lanes.mean(checks.floating(values).mean(1))
+
+        report = base.drawn(*jax.tree.map(mean, (reward, cost)), lanes.size * self.samples_per_input)
+        return batch, memory, report.with_metrics(**jax.tree.map(mean, self._metrics(params, x, rows)))
+
+    def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
+        values = base.channels(*self._outcome(params, batch.x, batch.rows, batch.score))
+        log_prob = self._log_prob(params, batch.x, batch.rows)
+        if log_prob is None:
+            return base.terms(batch.lanes, values.mean(1), jnp.zeros((1, len(values))))
+        ratios = surrogate.log_ratio(log_prob, batch.log_prob, weighting)
+
+        def gain(ratios: Array, advantages: Array, change: Array) -> Array:
+            return surrogate.gain(ratios[None], advantages[None], change[None], weighting)
+
+        gains = jax.vmap(gain)(ratios, batch.advantages, values - batch.values)
+        return base.terms(batch.lanes, (batch.values + gains).mean(1), ratios.T, self.samples_per_input)
+
+    def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
+        rows, x, score = self._scored(params, key, lanes)
+        samples = base.Samples(x, self._log_prob(params, x, rows), *self._outcome(params, x, rows, score))
+        return samples if self.samples_per_input > 1 else jax.tree.map(lambda leaf: leaf[:, 0], samples)
+
+    def _scored(self, params: Params, key: Key, lanes: Lanes) -> tuple[tuple[Tree, ...], Tree, Array]:
+        rows, repeats = (), self.samples_per_input
+        if self.data is not None:
+            row_key, key = jax.random.split(key)
+            rows = (self.data.take(row_key, lanes),)
+        keys = lanes.keys(key)
+        keys = keys[:, None] if repeats == 1 else jax.vmap(lambda key: jax.random.split(key, repeats))(keys)
+        x = _each(lambda key, *row: self.sample(params, key, *row), keys, rows)
+        if isinstance(self.score, HostScore):
+            flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), x)
+            repeated = jax.tree.map(lambda leaf: jnp.repeat(leaf, repeats, 0), rows)
+            real = lanes.real().sum() * repeats if lanes.padded else None
+            return rows, x, self.score.of_batch((flat, *repeated), real).reshape(keys.shape)
+        if self.score is None:
+            return rows, x, jnp.zeros(keys.shape, jnp.float32)
+        return rows, x, _each(_scalar("score", self.score), x, rows)
+
+    def _log_prob(self, params: Params, x: Tree, rows: tuple[Tree, ...]) -> Array | None:
+        return self.log_prob and _each(_scalar("log_prob", self.log_prob, params), x, rows)
+
+    def _outcome(self, params: Params, x: Tree, rows: tuple[Tree, ...], score: Array) -> tuple[Array, Any]:
+        reward = (
+            score if self.reward is None else score + _each(_scalar("reward", self.reward, params), x, rows)
+        )
+        cost = self.cost
+        return reward, cost and _each(lambda *args: base.as_cost(cost(params, *args)), x, rows)
+
+    def _metrics(self, params: Params, x: Tree, rows: tuple[Tree, ...]) -> dict[str, Array]:
+        if (metrics := self.metrics) is None:
+            return {}
+        values = _each(lambda *args: metrics(params, *args), x, rows)
+        if not isinstance(values, dict):
+            raise TypeError(f"metrics must return a dict; got {type(values).__name__}")
+        if taken := _RESERVED & set(values):
+            raise ValueError(f"metrics may not use the names {sorted(taken)}, which the history has already")
+        return values
+
+    def _centred(self, values: Array, lanes: Lanes) -> Array:
+        """Subtracts from each sample the mean of the others: those of its row, if it has several."""
+        repeats = self.samples_per_input
+        if not self.baseline or repeats == lanes.size == 1:
+            return values
+        size, mean = (
+            (repeats, values.mean(1, keepdims=True)) if repeats > 1 else (lanes.size, lanes.mean(values))
+        )
+        return (values - mean) * (size / (size - 1))
+
+
+def _each(function: Function, x: Tree, rows: tuple[Tree, ...]) -> Tree:
+    """Maps `function(x, *row)` over lanes and each lane's samples."""
+    return jax.vmap(lambda x, rows: jax.vmap(lambda x: function(x, *rows))(x))(x, rows)
+
+
+def _scalar(name: str, function: Function, *first: Params) -> Function:
+    def checked(*args: Tree) -> Array:
+        value = checks.scalar(name, function(*first, *args))
+        return value.astype(jnp.promote_types(value.dtype, jnp.float32))  # half precision cannot hold a sum
+
+    return checked
+
+
+def conditional(
+    data: Any,
+    sample: Function,
+    log_prob: Function | None,
+    reward: Function | None = None,
+    *,
+    samples_per_input: int = 1,
+    score: Function | None = None,
+    cost: Function | None = None,
+    metrics: Function | None = None,
+) -> Problem:
+    """A `Problem` for each row of `data`, averaged: E_row E_{x~π_θ(·|row)} R.
+
+    Each function takes one row as its last argument, and a batch size counts rows. With several samples for
+    each input, a sample's baseline is the mean of the others of its row, which removes the rows' differences.
+    """
+    problem = Problem(sample, log_prob, reward, score=score, cost=cost, metrics=metrics)
+    return problem.replace(
+        data=Rows(data), samples_per_input=checks.count("samples_per_input", samples_per_input)
+    )

@@ -1,0 +1,103 @@
+"""The surrogate: an estimate of J at any θ from a batch that was drawn at another.
+
+A sample is a sequence of decisions, often of length one. With w_t the ratio of the probabilities of
+decisions 0 to t under θ and under the drawing policy, A_t the reward from t on less a baseline, and Δr_t
+the change in reward t since it was drawn,
+
+    Ĵ(θ) = R + Σ_t (w_t − w_{t−1}) A_t + Σ_t w_t Δr_t.
+
+The sum telescopes to Σ_t w_t r_t(θ) less terms of mean zero, so Ĵ is unbiased, as are its derivatives.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from regrew.core.types import Array, Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class Weighting:
+    """How the surrogate weighs decisions.
+
+    Attributes:
+        fresh: θ is the drawing point and one derivative is wanted, so no ratio need be computed.
+        local: Weigh a decision by its own ratio alone: the same gradient at the drawing point, and less
+            variance but some bias away from it.
+        clip: Give no credit for moving a ratio further than this from 1, as PPO does.
+    """
+
+    fresh: bool = False
+    local: bool = False
+    clip: Scalar | None = None
+
+
+EXACT = Weighting()
+FRESH = Weighting(fresh=True)
+
+
+class Terms(NamedTuple):
+    """The surrogate, lane by lane. Summing `values` or `divergence` over lanes gives the estimate."""
+
+    values: Array  # (lanes, 1 + costs): the reward, then each cost
+    divergence: Array  # (lanes,) KL from the drawing policy, per decision
+    log_weight: Array  # (lanes,) of the whole sample; −inf in spare lanes
+
+
+def log_ratio(log_prob: Array, drawn: Array | None, weighting: Weighting) -> Array:
+    """Returns log π_θ − log π_drawn."""
+    return _zero_with_slope(log_prob) if weighting.fresh else log_prob - drawn
+
+
+@jax.custom_jvp
+def _zero_with_slope(x: Array) -> Array:
+    """x − stop_gradient(x), but its value does not depend on x, so the forward pass can be dropped."""
+    return jnp.zeros_like(x)
+
+
+_zero_with_slope.defjvp(lambda primals, tangents: (_zero_with_slope(*primals), tangents[0]))
+
+
+def weight(log_weight: Array) -> Array:
+    """exp, capped where the square of the result would come near overflow."""
+    cap = 0.45 * math.log(jnp.finfo(log_weight.dtype).max)
+    return jnp.exp(jnp.where(log_weight > cap, cap, log_weight))
+
+
+def gain(ratios: Array, advantages: Array, change: Array | None, weighting: Weighting) -> Array:
+    """Returns Ĵ − R, (lanes, channels).
+
+    Args:
+        ratios: Log-ratios of the decisions, (time, lanes); 0 after a sample's end.
+        advantages: (time, lanes, channels).
+        change: Δr, shaped like the advantages, or None where rewards do not depend on θ.
+        weighting: How to weigh.
+    """
+    ratios = ratios[..., None]
+    if weighting.fresh:
+        weights, increments = 1, ratios
+    elif weighting.local or len(ratios) == 1:
+        weights = weight(ratios)
+        increments = weights - 1
+    else:
+        weights = weight(jnp.cumsum(ratios, 0))
+        increments = jnp.diff(weights, axis=0, prepend=1)
+    credit = increments * advantages
+    if weighting.clip is not None:
+        ceiling = weighting.clip * jnp.abs(advantages)
+        credit = jnp.where(credit > ceiling, ceiling, credit)
+    return (credit if change is None else credit + weights * change).sum(0)
+
+
+def divergence(ratios: Array) -> Array:
+    """Returns w − 1 − log w: never negative, and its mean is KL(drawing policy ‖ π_θ)."""
+    return weight(ratios) - 1 - ratios
+
+
+def effective_fraction(log_weights: Array, size: int) -> Array:
+    """Returns (Σw)² / (n Σw²): 1 for equal weights, 1/n where one sample has them all."""
+    weights = weight(log_weights)
+    return weights.sum() ** 2 / jnp.maximum(size * (weights**2).sum(), jnp.finfo(weights.dtype).tiny)

@@ -1,0 +1,1 @@
+"""The one loop, and what is written once around it: progress, checkpoints and sweeps."""

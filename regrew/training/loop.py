@@ -1,0 +1,160 @@
+"""The compiled part of `train`: one step with its monitor, stopping rule and output, and two ways to repeat it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from regrew.core import checks
+from regrew.core.control import anywhere, select, zeros_of
+from regrew.core.params import statistics_of, with_statistics
+from regrew.core.reports import Count, Report, Status
+from regrew.core.types import Array, Key, Method, Metrics, Params
+from regrew.training.run import Output, Position
+from regrew.training.step import reported_step, solution
+
+Advance = Callable[[Position, Key], tuple[Position, Report]]
+_MONITOR, _OUTPUT = 2**30 + 16, 2**30 + 17  # folded into a step's key, clear of the samples' indices
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What happens at each step."""
+
+    method: Method
+    until: Callable[[Metrics], Any] | None
+    monitor: Callable[[Params, Key], Metrics] | None
+    every: int
+    output: str
+
+    def advance(self, position: Position, key: Key) -> tuple[Position, Report]:
+        """Takes a step, whatever comes of it. The position's status says whether it may be kept."""
+        params, state, report = reported_step(self.method, position.params, position.state, key)
+        steps, point, status = position.steps + 1, solution(params, state), jnp.asarray(report.status)
+        if self.monitor is not None:
+            report = report.with_metrics(**self._monitored(point, key, steps, report))
+        if self.until is not None:
+            met = self.until(
+                report.metrics | {name: count.approximate() for name, count in report.counts.items()}
+            )
+            status = jnp.maximum(status, checks.scalar("until", met).astype(bool) * jnp.int32(Status.STOPPED))
+        outputs = {name: _gathered(name, output, point, key) for name, output in position.outputs.items()}
+        return Position(params, state, steps, status, outputs), Report(report.metrics, report.counts)
+
+    def outputs(self, params: Params, earlier: dict[str, Output]) -> dict[str, Output]:
+        if self.output == "last":
+            return {}
+        point = jax.tree.map(lambda leaf: leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)), params)
+        return {self.output: earlier.get(self.output, Output(point, jnp.int32(0)))}
+
+    def _monitored(self, point: Params, key: Key, steps: Array, report: Report) -> Metrics:
+        @jax.jit(inline=True)
+        def look(point: Params, key: Key) -> Metrics:
+            values = self.monitor(point, jax.random.fold_in(key, _MONITOR))  # pyright: ignore
+            if not isinstance(values, dict):
+                raise TypeError(f"monitor must return a dict; got {type(values).__name__}")
+            if taken := set(values) & {*report.metrics, *report.counts}:
+                raise ValueError(
+                    f"monitor may not use the names {sorted(taken)}, which the history has already"
+                )
+            return {name: checks.floating(value) for name, value in values.items()}
+
+        if self.every == 1:
+            return look(point, key)
+        due = steps % self.every == 0
+        missing = jax.tree.map(lambda zeros: zeros + jnp.nan, zeros_of(look, point, key))
+        return select(due, jax.lax.cond(anywhere(due), look, lambda *_: missing, point, key), missing)
+
+
+def _gathered(name: str, output: Output, point: Params, key: Key) -> Output:
+    count = output.count + 1
+    if name == "random":
+        chosen = jax.random.randint(jax.random.fold_in(key, _OUTPUT), (), 0, count) == 0
+        return Output(select(chosen, point, output.point), count)
+
+    def averaged(mean: Array, new: Array) -> Array:
+        return jnp.where((count == 1) | (new == mean), new, mean + (new - mean) / count.astype(mean.dtype))
+
+    return Output(jax.tree.map(averaged, output.point, point), count)
+
+
+def reported_point(position: Position) -> Params:
+    """Returns the parameters that `output` asked for."""
+    last = solution(position.params, position.state)
+    for name, output in position.outputs.items():
+        point = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), output.point, last)
+        return point if name == "random" else with_statistics(point, statistics_of(last))
+    return last
+
+
+def kept(old: Position, new: Position) -> Position:
+    """Returns `new`, or `old` with the new status if the step met trouble."""
+    return select(new.status < Status.NOT_FINITE, new, old)._replace(status=new.status)
+
+
+def chunk(
+    advance: Advance, capacity: int, position: Position, key: Key, steps: Array
+) -> tuple[Position, Report]:
+    """Takes up to `steps` ≤ `capacity` steps, and returns their rows. One program serves any number."""
+    keys = _keys(key, position.steps, capacity)
+    rows = jax.tree.map(
+        lambda row: jnp.zeros((capacity, *row.shape), row.dtype), _blank_row(advance, position, key)
+    )
+
+    def running(loop: tuple[Array, Position, Report]) -> Array:
+        return (loop[0] < steps) & (loop[1].status == Status.OK)
+
+    def body(loop: tuple[Array, Position, Report]) -> tuple[Array, Position, Report]:
+        index, position, rows = loop
+        new, row = advance(position, keys[index])
+        return (
+            index + 1,
+            kept(position, new),
+            jax.tree.map(lambda rows, row: rows.at[index].set(row), rows, row),
+        )
+
+    return jax.lax.while_loop(running, body, (0, position, rows))[1:]
+
+
+def scan(
+    advance: Advance, position: Position, key: Key, steps: int, on_step: Callable[[Array], None]
+) -> tuple[Position, Metrics]:
+    """Takes `steps` steps under any transformation. After a stop, rows repeat the last and cost nothing."""
+
+    def attempt(position: Position, row: Report, key: Key) -> tuple[Position, Report]:
+        new, new_row = advance(position, key)
+        running = position.status == Status.OK  # in a sweep, other members may be the ones still running
+        good = running & (new.status < Status.NOT_FINITE)
+        status = jnp.where(running, new.status, position.status)
+        return select(good, new, position)._replace(status=status), select(good, new_row, row)
+
+    def body(
+        loop: tuple[Position, Report], inputs: tuple[Array, Key]
+    ) -> tuple[tuple[Position, Report], Metrics]:
+        running = anywhere(loop[0].status == Status.OK)
+        position, row = jax.lax.cond(running, attempt, lambda *loop: loop[:2], *loop, inputs[1])
+        on_step(inputs[0] + 1)
+        return (position, row), row.metrics | {
+            name: count.approximate() for name, count in row.counts.items()
+        }
+
+    inputs = (jnp.arange(steps), _keys(key, position.steps, steps))
+    (position, _), history = jax.lax.scan(body, (position, _blank_row(advance, position, key)), inputs)
+    return position, history
+
+
+def history_of(rows: Report, taken: int) -> Metrics:
+    """Returns the first rows of a chunk as NumPy arrays, with exact counts."""
+    rows = jax.tree.map(lambda leaf: leaf[:taken].copy(), jax.device_get(rows))
+    return rows.metrics | {name: Count.exact(count) for name, count in rows.counts.items()}
+
+
+def _keys(key: Key, first: Array, steps: int) -> Key:
+    """A step's key follows from its number, so a run does not depend on how it was cut into pieces."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(steps))
+
+
+def _blank_row(advance: Advance, position: Position, key: Key) -> Report:
+    return zeros_of(lambda: advance(position, key)[1])

@@ -1,0 +1,61 @@
+"""One step of any method."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew.core import chain, checks, reports
+from regrew.core.params import as_params, statistics_of, with_statistics
+from regrew.core.reports import Count, Report, Status
+from regrew.core.types import Key, Method, Metrics, Params, Tree
+
+_DROP_STATE = {
+    optax.MultiStepsState: "optax.MultiSteps",
+    optax.ApplyIfFiniteState: "optax.apply_if_finite",
+    optax.ConditionallyTransformState: "optax.conditionally_transform",
+    optax.ConditionallyMaskState: "optax.conditionally_mask",
+}
+
+
+def step(method: Method, params: Params, state: Tree, key: Key) -> tuple[Params, Tree, Metrics]:
+    """Takes one step from `state`, which starts as `method.init(params)`. Pure, so it can be jitted.
+
+    The metrics hold the method's own, the running totals "samples" and "env_steps", and "status", an
+    `rg.Status` as an integer.
+    """
+    params, state, report = reported_step(method, as_params(params), state, checks.key(key))
+    totals = {name: count.approximate() for name, count in report.counts.items()}
+    return params, state, report.metrics | totals | {"status": report.status}
+
+
+def reported_step(method: Method, params: Params, state: Tree, key: Key) -> tuple[Params, Tree, Report]:
+    for kind, name in _DROP_STATE.items():
+        if any(reports.find(Report, wrapper._asdict()) for wrapper in reports.find(kind, state)):
+            raise ValueError(
+                f"{name} discards the state of some steps, and an estimator's state holds its counts and "
+                "memory. Wrap only the optimizer, or use a larger batch"
+            )
+    with chain.one_update():
+        update = optax.with_extra_args_support(method).update
+        updates, state = update(optax.tree.zeros_like(params), state, params, key=key)
+    report = reports.merged(state)
+    statistics = statistics_of(params) if report.statistics is None else report.statistics
+    moved = with_statistics(optax.apply_updates(params, updates), statistics)
+
+    # A parameter may be infinite from the start, as a forbidden action's logit is.
+    sound = jax.tree.leaves(
+        jax.tree.map(lambda new, old: (jnp.isfinite(new) | (new == old)).all(), moved, params)
+    )
+    status = jnp.where(jnp.array(sound).all(), Status.OK, Status.NOT_FINITE).astype(jnp.int32)
+    status = status if report.status is None else jnp.maximum(status, report.status)
+    return (
+        moved,
+        state,
+        Report(report.metrics, {"samples": Count.of(), "env_steps": Count.of()} | report.counts, status),
+    )
+
+
+def solution(params: Params, state: Tree) -> Params:
+    """Returns the point to report: `params`, unless the method samples at an extrapolated point."""
+    point = reports.merged(state).solution
+    return params if point is None else with_statistics(point, statistics_of(params))
