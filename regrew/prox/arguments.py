@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
@@ -82,3 +83,12 @@ def axis(value: Any) -> int | tuple[int, ...] | None:
         return None if value is None else operator.index(value)
     except TypeError:
         raise TypeError(f"axis must be an int, a tuple of ints or None; got {value!r}") from None
+
+
+def array(name: str, value: Tree, ndim: int) -> Any:
+    """Returns a converted argument that has to be one vector or matrix."""
+    if isinstance(value, list | tuple) and value:
+        value = jnp.asarray(value) if checks.is_traced(value) else np.array(value, float)
+    if np.ndim(value) != ndim:
+        raise ValueError(f"{name} must be a {('vector', 'matrix')[ndim - 1]}; got shape {np.shape(value)}")
+    return value

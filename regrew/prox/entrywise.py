@@ -23,10 +23,15 @@ def clip(x: Array, low: Array | float, high: Array | float) -> Array:
     return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
 
+def positive_part(x: Array) -> Array:
+    return jnp.where(x < 0, 0, x)
+
+
 _L1 = Rule(
     "l1",
     prox=lambda x, step, strength: soft_threshold(x, step * strength),
     value=lambda x, strength: strength * jnp.abs(x),
+    slopes=lambda x, strength: (jnp.where(x > 0, strength, -strength), jnp.where(x < 0, -strength, strength)),
 )
 
 
@@ -43,6 +48,7 @@ _SQUARED_L2 = Rule(
     "squared_l2",
     prox=lambda x, step, strength: x * (1 / (1 + step * strength)),
     value=lambda x, strength: strength * x**2 / 2,
+    slopes=lambda x, strength: (strength * x,) * 2,
 )
 
 
@@ -62,6 +68,7 @@ _LINEAR = Rule(
     "linear",
     prox=lambda x, step, coefficients: x - step * coefficients,
     value=lambda x, coefficients: coefficients * x,
+    slopes=lambda x, coefficients: (jnp.broadcast_to(coefficients, x.shape),) * 2,
 )
 
 
@@ -159,8 +166,13 @@ def log_barrier(strength: Tree) -> Regularizer:
     return entrywise(_BARRIER, strength=arguments.weights("strength", strength))
 
 
-_BOX = Rule("box", clip, clip=clip)
-_NON_NEGATIVE = Rule("non_negative", lambda x: jnp.where(x < 0, 0, x), clip=jax.nn.relu)
+def _normal_cone(x: Array, low: Array | float = 0.0, high: Array | float = jnp.inf) -> tuple[Array, Array]:
+    zero = jnp.zeros_like(x)
+    return jnp.where(x <= low, -jnp.inf, zero), jnp.where(x >= high, jnp.inf, zero)
+
+
+_BOX = Rule("box", clip, clip=clip, slopes=_normal_cone)
+_NON_NEGATIVE = Rule("non_negative", positive_part, clip=positive_part, slopes=_normal_cone)
 
 
 def box(low: Tree, high: Tree) -> Regularizer:

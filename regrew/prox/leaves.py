@@ -55,6 +55,12 @@ def widen(array: Array) -> Array:
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
+def same_step(step: Any, leaves: Leaves) -> Leaves:
+    """Returns one step for all leaves. Those of a dtype share an array, by which maps know it is one step."""
+    steps = {leaf.dtype: jnp.asarray(step, leaf.dtype) for leaf in leaves.values()}
+    return each(lambda leaf: steps[leaf.dtype], leaves)
+
+
 def expression(pattern: str) -> re.Pattern[str]:
     """Compiles a pattern so that it matches whole parts of a path, with a lone `*` for any text."""
     if not isinstance(pattern, str):

@@ -110,6 +110,11 @@ def require_regularizer(value: Any) -> Regularizer:
     return value
 
 
+def or_zero(value: Any) -> Regularizer:
+    """Returns a regularizer as it is, and for None the empty sum."""
+    return Regularizer((), ()) if value is None else require_regularizer(value)
+
+
 def entrywise(rule: Rule, **entries: Any) -> Regularizer:
     """Returns a rule applied to each entry."""
     return Regularizer((Atom(entries, {}, rule, Scope.ENTRY),))
@@ -121,10 +126,12 @@ def rowwise(rule: Rule, axis: Axis, entries: Any = None, options: Any = None, **
     return Regularizer((Atom(entries or {}, settings, rule, scope, arguments.axis(axis), options),))
 
 
-def leafwise(rule: Rule, entries: Any = None, options: Any = None, **settings: Any) -> Regularizer:
-    """Returns a rule applied to each leaf."""
+def leafwise(
+    rule: Rule, axis: Axis, entries: Any = None, options: Any = None, **settings: Any
+) -> Regularizer:
+    """Returns a rule applied to each leaf as it is, which must have the given axes."""
     options = tuple((options or {}).items())
-    return Regularizer((Atom(entries or {}, settings, rule, Scope.LEAF, None, options),))
+    return Regularizer((Atom(entries or {}, settings, rule, Scope.LEAF, axis, options),))
 
 
 def _arrays(params: Params) -> Params:
@@ -144,7 +151,7 @@ def _prox(regularizer: Regularizer, params: Params, step: Scalar) -> tuple[Param
     params = as_params(params)
     bound = regularizer.bind(params)
     before = leaves.each(leaves.widen, leaves.pick(leaves.flatten(params), bound.paths))
-    after = bound.prox(before, leaves.each(lambda leaf: jnp.asarray(step, leaf.dtype), before))
+    after = bound.prox(before, leaves.same_step(step, before))
     failed = _finite(before) & ~_finite(after) if bound.can_fail else None
     return leaves.replace(params, after), failed
 

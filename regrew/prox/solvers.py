@@ -1,4 +1,4 @@
-"""Iterations that stop at a tolerance, and are differentiated at their solution."""
+"""What the iterative maps share: tolerances, and derivatives taken at the solution."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import optax
+from jax.custom_batching import sequential_vmap
 
 from regrew.core.types import Array, Tree
 
@@ -19,6 +20,40 @@ def tolerance(dtype: jnp.dtype) -> float:
 
 def largest(tree: Tree) -> Array:
     return functools.reduce(jnp.maximum, (jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(tree)))
+
+
+def implicit(solve: Callable[..., Tree], formula: Callable[..., Tree], *inputs: Tree) -> Tree:
+    """Returns `solve(*inputs)`, with the derivative of `formula(solution, *inputs)` in its inputs.
+
+    Once the solution shows which constraints hold with equality, a formula gives it again, as does one more
+    Newton step. So the search is never differentiated, and the formula runs only if a derivative is wanted.
+    """
+    # A fresh function, since custom_jvp would otherwise fill in the solver's default arguments.
+    solved = jax.custom_jvp(lambda *inputs: solve(*inputs))
+
+    @solved.defjvp
+    def _(primals: Tree, tangents: Tree) -> tuple[Array, Array]:
+        solution = solved(*primals)
+        return solution, jax.jvp(functools.partial(formula, solution), primals, tangents)[1]
+
+    return solved(*inputs)
+
+
+def row_by_row(function: Callable[..., Array], x: Array, *shared: Array) -> Array:
+    """Applies a function of one vector to each row in turn, under `vmap` too.
+
+    A batched loop would run as long as its slowest row, and copy all its arrays in every iteration.
+    """
+    function = sequential_vmap(function)
+    if x.ndim == 1:
+        return function(x, *shared)
+    return jax.lax.map(lambda row: function(row, *shared), x.reshape(-1, x.shape[-1])).reshape(x.shape)
+
+
+def divide(numerator: Array | float, denominator: Array, otherwise: Array | float = 0.0) -> Array:
+    """Divides, giving `otherwise` and a finite derivative where the denominator is 0."""
+    zero = denominator == 0
+    return jnp.where(zero, otherwise, numerator / jnp.where(zero, 1, denominator))
 
 
 def fixed_point(update: Callable[[Tree], Tree], start: Tree, size: Array) -> Tree:

@@ -12,7 +12,6 @@ from regrew.prox import solvers
 from regrew.prox.leaves import Leaves, each, pick
 from regrew.prox.terms import Scope, Term
 
-_PARABOLAS = ("squared_l2", "linear")
 _BOXES = ("box", "non_negative")
 _KEEP_SIGNS = ("group_lasso", "l2_norm", "l2_ball", "l1_ball", "linf_norm")
 _KEEP_ORDER = ("l1", *_BOXES)
@@ -46,12 +45,21 @@ class Block(NamedTuple):
     def metric(self) -> bool:
         return all(part.term.traits.metric for part in self.others)
 
+    @property
+    def boxes(self) -> list[Part]:
+        return [part for part in self.others if part.term.traits.name in _BOXES]
+
     def prox(self, leaves: Leaves, steps: Leaves) -> Leaves:
         for part in self.parabolas:
             leaves, steps = _absorb(part, leaves, steps)
         if not self.exact:
             return _dykstra(self.others, leaves, steps)
-        return functools.reduce(lambda point, part: part.prox(point, steps), self.others, leaves)
+        leaves = functools.reduce(lambda point, part: part.prox(point, steps), self.others, leaves)
+        # Clipping twice would hide that two boxes do not meet.
+        for box in self.boxes[:-1]:
+            inside = box.term.clip(pick(leaves, box.paths))
+            leaves = leaves | each(lambda clipped, x: jnp.where(clipped == x, x, jnp.nan), inside, leaves)
+        return leaves
 
 
 class Sum:
@@ -72,8 +80,8 @@ class Sum:
 
     @property
     def can_fail(self) -> bool:
-        iterates = any(not block.exact for block in self.blocks)
-        return iterates or any(part.term.traits.can_fail for part in self.parts)
+        in_sum = any(not block.exact or len(block.boxes) > 1 for block in self.blocks)
+        return in_sum or any(part.term.traits.can_fail for part in self.parts)
 
     @property
     def metric(self) -> bool:
@@ -107,16 +115,15 @@ def _plan(paths: tuple[str, ...], parts: list[Part]) -> Block:
 
     def absorbable(part: Part) -> bool:
         name = part.term.traits.name
-        same_everywhere = part.term.uniform and (len(paths) == 1 or _is_one_curvature(part, paths))
-        return len(parts) > 1 and (name == "linear" or (name in _PARABOLAS and (metric or same_everywhere)))
+        same_everywhere = part.term.uniform and len(part.paths) == len(paths)
+        return name == "linear" or (name == "squared_l2" and (metric or same_everywhere))
 
     parabolas = [part for part in parts if absorbable(part)]
     others = [part for part in parts if not absorbable(part)]
-    ranks = [
-        sum(_composes(part.term, other.term) for other in others if other is not part) for part in others
-    ]
-    ordered = [part for _, part in sorted(zip(ranks, others, strict=True), key=lambda pair: -pair[0])]
-    if all(_composes(first.term, second.term) for first, second in itertools.combinations(ordered, 2)):
+    ordered = sorted(
+        others, key=lambda part: sum(_composes(other, part) - _composes(part, other) for other in others)
+    )
+    if all(itertools.starmap(_composes, itertools.combinations(ordered, 2))):
         return Block(paths, parabolas, ordered, exact=True)
     if not all(part.term.traits.convex for part in others):
         raise ValueError(
@@ -126,30 +133,25 @@ def _plan(paths: tuple[str, ...], parts: list[Part]) -> Block:
     return Block(paths, parabolas, sorted(others, key=lambda part: part.term.traits.constraint), exact=False)
 
 
-def _is_one_curvature(part: Part, paths: tuple[str, ...]) -> bool:
-    term = part.term
-    while hasattr(term, "term"):
-        term = term.term  # pyright: ignore
-    return len(part.paths) == len(paths) and len(jax.tree.leaves(term)) == 1
-
-
-def _composes(first: Term, second: Term) -> bool:
+def _composes(first: Part, second: Part) -> bool:
     """Says whether the prox of the sum is `second`'s after `first`'s.
 
-    It is if `second`'s prox keeps every subgradient of `first` (Yu, "On Decomposing the Proximal Map", 2013),
-    and for a convex function of one variable on an interval.
+    It is if `second`'s prox keeps every subgradient of `first`, and for a convex function of one variable on
+    an interval.
     """
-    before, after = first.traits, second.traits
+    before, after = first.term.traits, second.term.traits
+    covers = set(first.paths) <= set(second.paths)
+    if set(first.paths).isdisjoint(second.paths):
+        return True
     if after.name in _BOXES and before.scope is Scope.ENTRY and before.convex:
-        # Two boxes may not meet, which clipping twice would hide.
-        return before.name not in _BOXES and not before.constraint
+        return before.name in _BOXES or not before.constraint
     if before.name == "l1":
         return after.name in ("l1", *_KEEP_SIGNS)
     if before.name == "non_negative":
         return after.name in (*_KEEP_SIGNS, "top_k", "l0")
-    if before.name in ("total_variation", "monotone") and after.name in _KEEP_ORDER:
-        return second.uniform
-    return before.name == "group_lasso" and after.name == "l2_ball" and after.scope is Scope.TREE
+    if before.name in ("total_variation", "monotone"):
+        return after.name in _KEEP_ORDER and second.term.uniform and covers
+    return before.name == "group_lasso" and after.name == "l2_ball" and after.scope is Scope.TREE and covers
 
 
 def _absorb(part: Part, leaves: Leaves, steps: Leaves) -> tuple[Leaves, Leaves]:

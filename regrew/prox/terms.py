@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core.types import Array, Tree
-from regrew.prox.leaves import Leaves, describe, each, spread, widen
+from regrew.prox import solvers
+from regrew.prox.leaves import Leaves, describe, each, same_step, spread, widen
 
 Axis = int | tuple[int, ...] | None
 
 
-class Scope(enum.Enum):
+class Scope(enum.IntEnum):
     """What a map couples."""
 
     ENTRY = enum.auto()
@@ -66,9 +67,24 @@ class Term(abc.ABC):
         """Returns the leaves within the bounds on single entries, which must hold with no tolerance."""
         return leaves
 
+    def slopes(self, leaves: Leaves) -> tuple[Leaves, Leaves] | None:
+        """Returns the ends of each entry's subdifferential, if they have a formula."""
+        return None
+
+    def contains(self, leaves: Leaves) -> Array:
+        """Returns a set's value: 0 if the leaves equal their projection up to rounding, and ∞ otherwise."""
+        wide = each(widen, leaves)
+        nearest = self.prox(wide, same_step(1, wide))
+        inside, largest = jnp.array(True), solvers.largest(nearest)
+        for path, leaf in leaves.items():
+            tolerance = float(jnp.finfo(leaf.dtype).eps) ** (2 / 3)
+            size = jnp.abs(nearest[path]) if self.traits.scope is Scope.ENTRY else largest
+            inside &= jnp.all(jnp.abs(leaf - nearest[path]) <= tolerance * size)
+        return jnp.where(inside, 0, jnp.inf).astype(largest.dtype)
+
     @property
     def uniform(self) -> bool:
-        """Whether it is known to treat all entries of a leaf alike."""
+        """Whether it is known to treat all entries alike."""
         return False
 
 
@@ -79,6 +95,7 @@ class Rule(NamedTuple):
         prox: `prox(x, step, **settings)`, or `project(x, **settings)` for a set that takes no metric.
         value: `value(x, **settings)`, whose entries are summed; None for a set.
         clip: `clip(x, **settings)`, if there are bounds on single entries.
+        slopes: `slopes(x, **settings)`, the ends of the subdifferential of a function of one entry.
     """
 
     name: str
@@ -87,6 +104,7 @@ class Rule(NamedTuple):
     convex: bool = True
     metric: bool = False
     clip: Callable[..., Array] | None = None
+    slopes: Callable[..., tuple[Array, Array]] | None = None
     can_fail: bool = False
 
 
@@ -98,6 +116,7 @@ class Atom(Term):
     Attributes:
         entries: Settings with a value for each entry, which are laid out like the parameters.
         settings: Arrays that reach the rule as they are.
+        axis: The axes of a row, or those that the rule for a leaf needs it to have.
         options: Static keywords for the rule.
     """
 
@@ -116,31 +135,41 @@ class Atom(Term):
 
     @property
     def uniform(self) -> bool:
-        return all(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(self.entries))
+        return all(_is_array(value) and np.ndim(value) == 0 for value in self.entries.values())
 
     def value(self, leaves: Leaves) -> Array:
-        wide = each(widen, leaves)
         if self.rule.value is None:
-            nearest = self.prox(wide, each(lambda leaf: jnp.ones((), leaf.dtype), wide))
-            return indicator(leaves, nearest, entrywise=self.scope is Scope.ENTRY)
-        values = (self.rule.value(x, **keywords).sum() for x, _, keywords, _ in self._blocks(wide, wide))
-        return functools.reduce(jnp.add, values, jnp.zeros((), jnp.result_type(float, *wide.values())))
+            return self.contains(leaves)
+        wide = each(widen, leaves)
+        with jax.default_matmul_precision("highest"):
+            values = [jnp.sum(self.rule.value(x, **keywords)) for x, _, keywords, _ in self._arrays(wide)]
+        return functools.reduce(jnp.add, values, jnp.zeros((), jnp.result_type(*wide.values())))
 
     def prox(self, leaves: Leaves, steps: Leaves) -> Leaves:
         rule, result = self.rule, Leaves(leaves)
-        for x, step, keywords, restore in self._blocks(leaves, steps):
-            takes_step = rule.metric or rule.value is not None
-            result |= restore(rule.prox(x, step, **keywords) if takes_step else rule.prox(x, **keywords))
+        takes_step = rule.metric or rule.value is not None
+        # Accelerators multiply matrices in low precision unless told otherwise.
+        with jax.default_matmul_precision("highest"):
+            for x, step, keywords, restore in self._arrays(leaves, steps):
+                result |= restore(rule.prox(x, step, **keywords) if takes_step else rule.prox(x, **keywords))
         return result
 
     def clip(self, leaves: Leaves) -> Leaves:
+        return leaves if self.rule.clip is None else self._map(self.rule.clip, leaves)
+
+    def slopes(self, leaves: Leaves) -> tuple[Leaves, Leaves] | None:
+        if (slopes := self.rule.slopes) is None:
+            return None
+        low, high = (self._map(lambda x, end=end, **rest: slopes(x, **rest)[end], leaves) for end in (0, 1))
+        return low, high
+
+    def _map(self, function: Callable[..., Array], leaves: Leaves) -> Leaves:
         result = Leaves(leaves)
-        if self.rule.clip is not None:
-            for x, _, keywords, restore in self._blocks(leaves, leaves):
-                result |= restore(self.rule.clip(x, **keywords))
+        for x, _, keywords, restore in self._arrays(leaves):
+            result |= restore(function(x, **keywords))
         return result
 
-    def _blocks(self, leaves: Leaves, steps: Leaves) -> Any:
+    def _arrays(self, leaves: Leaves, steps: Leaves | None = None) -> Iterator[tuple[Array, Any, Any, Any]]:
         """Yields each array for the rule, with its step, its keywords and the way back to leaves."""
         leaves = Leaves((path, leaf) for path, leaf in leaves.items() if leaf.size)
         entries = {name: spread(name, value, leaves) for name, value in self.entries.items()}
@@ -151,17 +180,21 @@ class Atom(Term):
             keywords = dict(self.options) | {name: _like(x, value) for name, value in self.settings.items()}
             for name, values in entries.items():
                 shared = values[first].ndim == 0 and (len(group) == 1 or _is_array(self.entries[name]))
-                keywords[name] = values[first] if shared else lay_out(values)
-            by_entry = self.traits.metric and (steps[first].ndim or len(group) > 1)
-            yield x, lay_out(steps) if by_entry else steps[first], keywords, restore
+                keywords[name] = values[first].astype(x.dtype) if shared else lay_out(values)
+            step = None if steps is None else steps[first]
+            if steps and self.traits.metric and any(steps[p].ndim or steps[p] is not step for p in group):
+                step = lay_out(steps)
+            yield x, step, keywords, restore
 
     def _layout(self, group: Leaves) -> tuple[Callable[[Leaves], Array], Callable[[Array], Leaves]]:
         if self.scope is Scope.TREE:
             return vector_layout(group)
         ((path, leaf),) = group.items()
+        owner = f"{describe(path)}. Pick leaves for {self.rule.name} with .on"
         if self.scope is not Scope.ROW:
+            axes_of(self.axis, leaf.shape, owner)
             return (lambda values: values[path]), (lambda x: Leaves({path: x}))
-        axes = axes_of(self.axis, leaf.shape, f"{describe(path)}. Pick leaves for {self.rule.name} with .on")
+        axes = axes_of(self.axis, leaf.shape, owner)
         last = tuple(range(-len(axes), 0))
         moved = jnp.moveaxis(leaf, axes, last).shape
         rows = (*moved[: -len(axes)], -1)
@@ -193,18 +226,6 @@ def axes_of(axis: Axis, shape: tuple[int, ...], owner: str) -> tuple[int, ...]:
     if any(not -len(shape) <= one < len(shape) for one in axes):
         raise ValueError(f"axis {axis} is out of range for shape {shape} of {owner}")
     return tuple(one % len(shape) for one in axes)
-
-
-def indicator(leaves: Leaves, nearest: Leaves, entrywise: bool = False) -> Array:
-    """Returns 0 if the leaves equal their projection up to rounding in their dtype, and ∞ otherwise."""
-    inside, largest = jnp.array(True), jnp.zeros(())
-    for leaf in nearest.values():
-        largest = jnp.maximum(largest, jnp.abs(leaf).max(initial=0))
-    for path, leaf in leaves.items():
-        tolerance = float(jnp.finfo(leaf.dtype).eps) ** (2 / 3)
-        size = jnp.abs(nearest[path]) if entrywise else largest
-        inside &= jnp.all(jnp.abs(leaf - nearest[path]) <= tolerance * size)
-    return jnp.where(inside, 0, jnp.inf).astype(jnp.result_type(float, *nearest.values()))
 
 
 def _is_array(value: Tree) -> bool:

@@ -2,76 +2,65 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from regrew.core import checks
-from regrew.core.types import Array, Scalar, Tree
-from regrew.prox import arguments
+from regrew.core.types import Array, Scalar
+from regrew.prox import arguments, solvers
 from regrew.prox.entrywise import clip
 from regrew.prox.regularizer import Regularizer, rowwise
 from regrew.prox.terms import Axis, Rule
 
 
-def total_of(x: Array) -> Array:
+def row_sum(x: Array) -> Array:
     return jnp.sum(x, axis=-1, keepdims=True)
 
 
-def _level(x: Array, total: Array, weights: Array | None, least: Array | float) -> Array:
-    """Returns the τ at which Σ max(x − weights·τ, 0) = total, or `least` if that is higher.
+def _newton(level: Array, x: Array, total: Array, weights: Array | None) -> tuple[Array, Array]:
+    """Returns the threshold if the entries that reach `level` were the ones kept, and their weight."""
+    kept = x >= (level if weights is None else weights * level)
+    count = row_sum(kept.astype(x.dtype) if weights is None else jnp.where(kept, weights, 0))
+    return solvers.divide(row_sum(jnp.where(kept, x, 0)) - total, count, level), count
+
+
+def _threshold(start: Array, x: Array, total: Array, weights: Array | None = None) -> Array:
+    """Returns the τ at which Σ max(x − weights·τ, 0) = total, or `start` if that is higher.
 
     The sum is convex and piecewise linear in τ, so Newton's steps from below only ever drop entries, and end
     exactly when none drops (Michelot's algorithm).
     """
 
-    def newton(x: Array, total: Array, weights: Array | None, level: Array) -> tuple[Array, Array]:
-        kept = x >= level if weights is None else x >= weights * level
-        count = total_of(jnp.where(kept, 1 if weights is None else weights, jnp.zeros_like(x)))
-        excess = total_of(jnp.where(kept, x, 0)) - total
-        return jnp.where(count > 0, excess / jnp.where(count > 0, count, 1), level), count
+    def solve(start: Array, *problem: Array) -> Array:
+        def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            level, previous, _ = carry
+            new, count = _newton(level, *problem)
+            return jnp.maximum(new, level), count, jnp.any((new > level) & (count < previous))
 
-    fixed = jax.lax.stop_gradient((x, total, weights))
+        first = (start, jnp.full_like(start, jnp.inf), jnp.array(True))
+        return jax.lax.while_loop(lambda carry: carry[2], advance, first)[0]
 
-    def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        level, previous, _ = carry
-        new, count = newton(*fixed, level)
-        return jnp.maximum(new, level), count, jnp.any((new > level) & (count < previous))
-
-    # No entry of the result exceeds the total, which bounds τ from below.
-    highest = jnp.max(x if weights is None else (x - total) / weights, axis=-1, keepdims=True)
-    start = jax.lax.stop_gradient(jnp.maximum(highest - total if weights is None else highest, least))
-    level, _, _ = jax.lax.while_loop(
-        lambda carry: carry[2], advance, (start, jnp.full_like(start, jnp.inf), jnp.array(True))
+    return solvers.implicit(
+        solve, lambda level, _, *problem: _newton(level, *problem)[0], start, x, total, weights
     )
-    # One more step has the right derivative. Its value is the same, so only differentiation pays for it.
-    return _with_derivative_of(lambda *inputs: newton(*inputs)[0], level, x, total, weights)
 
 
-def _with_derivative_of(formula, level: Array, *inputs: Tree) -> Array:  # noqa: ANN001
-    @jax.custom_jvp
-    def result(level: Array, *_: Tree) -> Array:
-        return level
+def _offset_and_start(x: Array, total: Array) -> tuple[Array, Array]:
+    """Returns an origin to measure from, and from there a lower bound on the threshold.
 
-    result.defjvp(
-        lambda primals, tangents: (
-            result(*primals),
-            jax.jvp(lambda *inputs: formula(*inputs, primals[0]), primals[1:], tangents[1:])[1],
-        )
-    )
-    return result(level, *inputs)
-
-
-def _below_peak(x: Array) -> tuple[Array, Array]:
-    """Returns x − max x and max x. Measured from the peak, a small total is not lost beside huge entries."""
-    peak = jax.lax.stop_gradient(jnp.max(x, axis=-1, keepdims=True))
-    return x - peak, peak
+    A small total would be lost beside huge entries, so those are measured from the largest, which is exact
+    for every entry that is kept.
+    """
+    peak, total = jax.lax.stop_gradient((jnp.max(x, axis=-1, keepdims=True), total))
+    offset = jnp.where(jnp.abs(peak) > 2 * total, peak, 0)
+    return offset, (peak - offset) - total
 
 
 def _project_simplex(x: Array, step: Array, total: Array) -> Array:
     if step.ndim:
         weights = jnp.where(step > 0, step, 1)
-        return jax.nn.relu(x - weights * _level(x, total, weights, -jnp.inf))
-    x, _ = _below_peak(x)
-    return jax.nn.relu(x - _level(x, total, None, -jnp.inf))
+        start = jnp.max((x - total) / weights, axis=-1, keepdims=True)
+        return jax.nn.relu(x - weights * _threshold(start, x, total, weights))
+    offset, start = _offset_and_start(x, total)
+    x = x - offset
+    return jax.nn.relu(x - _threshold(start, x, total))
 
 
 _SIMPLEX = Rule("simplex", _project_simplex, metric=True)
@@ -85,3 +74,38 @@ def simplex(axis: Axis = -1, total: Scalar = 1.0) -> Regularizer:
            [0.5, 0.5]], dtype=float32)
     """
     return rowwise(_SIMPLEX, axis, total=arguments.number("total", total))
+
+
+def _l1_threshold(x: Array, radius: Array) -> tuple[Array, Array, Array]:
+    """Returns the l1 ball's threshold as an offset and a rest, and whether x is inside already."""
+    offset, start = _offset_and_start(jnp.abs(x), radius)
+    level = _threshold(jnp.maximum(start, -offset), jnp.abs(x) - offset, radius)
+    return offset, level, level <= -offset
+
+
+def project_l1_ball(x: Array, radius: Array) -> Array:
+    offset, level, inside = _l1_threshold(x, radius)
+    size = (jnp.abs(x) - offset) - level
+    return jnp.where(inside, x, jnp.where(size <= 0, 0, jnp.where(x < 0, -size, size)))
+
+
+_L1_BALL = Rule("l1_ball", project_l1_ball)
+
+
+def l1_ball(radius: Scalar, axis: Axis = None) -> Regularizer:
+    """Returns the set ‖θ‖₁ ≤ radius, over the whole tree or along an axis of each leaf."""
+    return rowwise(_L1_BALL, axis, radius=arguments.radius(radius))
+
+
+def _linf_prox(x: Array, step: Array, strength: Array) -> Array:
+    offset, level, inside = _l1_threshold(x, step * strength)
+    cap = jnp.where(inside, 0, offset + level)
+    return clip(x, -cap, cap)
+
+
+_LINF_NORM = Rule("linf_norm", _linf_prox, lambda x, strength: strength * jnp.abs(x).max(-1))
+
+
+def linf_norm(strength: Scalar, axis: Axis = None) -> Regularizer:
+    """Returns λ max|θᵢ| over the whole tree, or its sum over the rows along an axis."""
+    return rowwise(_LINF_NORM, axis, strength=arguments.number("strength", strength))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from regrew.core.types import Array, Scalar, Tree
 from regrew.prox.leaves import Leaves, each, spread
-from regrew.prox.terms import Term, Traits, indicator
+from regrew.prox.terms import Term, Traits
 
 
 @jax.tree_util.register_dataclass
@@ -38,6 +38,10 @@ class Scaled(Term):
     def clip(self, leaves: Leaves) -> Leaves:
         return self.term.clip(leaves)
 
+    def slopes(self, leaves: Leaves) -> tuple[Leaves, Leaves] | None:
+        slopes = self.term.slopes(leaves)
+        return jax.tree.map(lambda slope: jnp.where(jnp.isinf(slope), slope, self.factor * slope), slopes)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +65,7 @@ class Shifted(Term):
 
     def value(self, leaves: Leaves) -> Array:
         if self.traits.constraint:  # Rounding is relative to the point, not to its distance from the centre.
-            wide = each(lambda leaf: leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)), leaves)
-            return indicator(leaves, self.prox(wide, each(lambda leaf: jnp.ones((), leaf.dtype), wide)))
+            return self.contains(leaves)
         return self.term.value(each(jnp.subtract, leaves, spread("center", self.center, leaves)))
 
     def prox(self, leaves: Leaves, steps: Leaves) -> Leaves:
@@ -74,3 +77,8 @@ class Shifted(Term):
         offset = each(jnp.subtract, leaves, center)
         clipped = self.term.clip(offset)
         return each(lambda x, old, new, c: jnp.where(old == new, x, new + c), leaves, offset, clipped, center)
+
+    def slopes(self, leaves: Leaves) -> tuple[Leaves, Leaves] | None:
+        if self.traits.constraint:  # A point on a shifted bound need not subtract back to the bound.
+            return None
+        return self.term.slopes(each(jnp.subtract, leaves, spread("center", self.center, leaves)))

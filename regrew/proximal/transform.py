@@ -2,19 +2,22 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core.params import as_params, trained
+from regrew.core.params import trained
 from regrew.core.types import Array, Method, Params, Tree
-from regrew.prox.leaves import Leaves, each, flatten, pick, replace
+from regrew.prox.leaves import Leaves, each, flatten, pick, replace, same_step
 from regrew.prox.regularizer import Regularizer
 from regrew.prox.sums import Sum
 from regrew.proximal import updates as shared
-from regrew.proximal.updates import Factory, Rate, uniform_steps, wide_leaves
+from regrew.proximal.updates import Rate, wide_leaves
+
+Factory = Callable[[Any], optax.GradientTransformation]
 
 # After an optimizer that normalizes, the carried subgradient is an average, so that it holds little noise.
 _TRACKING_RATE = 0.03
@@ -68,11 +71,8 @@ def proximal(regularizer: Regularizer | None, learning_rate: Rate, optimizer: Fa
     adam = _adam_options(optimizer)
 
     def init(params: Params) -> ProximalState:
-        params = as_params(params)
-        bound = regularizer.bind(params)
-        # Optimizers' states inherit weak types from parameters that were Python numbers.
-        state = jax.tree.map(_strong, inner.init(trained(params)))
-        state = ProximalState(jnp.zeros((), jnp.int32), state)
+        params, bound = shared.start(regularizer, params)
+        state = ProximalState(jnp.zeros((), jnp.int32), shared.copy(inner.init(trained(params))))
         if not bound.paths or optimizer is optax.sgd or (adam and bound.metric):
             return state
 
@@ -99,7 +99,7 @@ def proximal(regularizer: Regularizer | None, learning_rate: Rate, optimizer: Fa
         elif adam and bound.paths:
             targets = _metric_step(bound, point, flatten(moves), rate, _adam_scales(inner_state, **adam))
         else:
-            targets = bound.prox(each(_moved, point, flatten(moves)), uniform_steps(rate, point))
+            targets = bound.prox(each(_moved, point, flatten(moves)), same_step(rate, point))
         return shared.updates_to(targets, params, bound, moves), shared.like(state, new)
 
     return Method(init, update)  # pyright: ignore
@@ -117,7 +117,7 @@ def _carried_step(
     regularizer: Sum, point: Leaves, moves: Leaves, rate: Any, gradient: Leaves, state: ProximalState
 ) -> tuple[Leaves, ProximalState]:
     assert state.subgradient is not None
-    steps, tracking = uniform_steps(rate, point), 1.0
+    steps, tracking = same_step(rate, point), 1.0
     if state.moment is not None:
         # The optimizer divides by the gradient's size, so the step for G must too.
         weight = (1 - _MOMENT_DECAY) / (1 - _MOMENT_DECAY ** state.count.astype(jnp.float32))
@@ -143,7 +143,7 @@ def _floored(regularizer: Sum, point: Leaves, rate: Any, scales: Leaves) -> Leav
     """
     if all(part.term.traits.constraint for part in regularizer.parts):
         return pick(scales, point)
-    steps = uniform_steps(rate, point)
+    steps = same_step(rate, point)
 
     def floor(x: Array, pulled: Array, step: Array, scale: Array) -> Array:
         return jnp.maximum(scale, jnp.abs(x - pulled) * (1 / jnp.where(step > 0, step, jnp.inf)))
@@ -169,10 +169,6 @@ def _moved(x: Array, move: Array) -> Array:
 def _root(square: Array) -> Array:
     """Returns the square root, with a finite derivative at 0."""
     return jnp.sqrt(jnp.maximum(square, jnp.finfo(square.dtype).tiny))
-
-
-def _strong(leaf: Any) -> Array:
-    return jnp.asarray(leaf, jnp.result_type(leaf))
 
 
 def _build(optimizer: Factory, learning_rate: Rate) -> Method:

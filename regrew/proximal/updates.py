@@ -1,6 +1,5 @@
 """What the proximal transforms share: their rate, their inputs, and updates that land where they should."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from regrew.core.params import as_params, statistics_of, trained, with_statistic
 from regrew.core.types import Array, Params, Scalar, Tree
 from regrew.prox import arguments
 from regrew.prox.leaves import Leaves, each, flatten, pick, replace, widen
-from regrew.prox.regularizer import Regularizer, require_regularizer
+from regrew.prox.regularizer import Regularizer, or_zero
 from regrew.prox.sums import Sum
 
 Rate = Scalar | optax.Schedule
@@ -20,7 +19,7 @@ Rate = Scalar | optax.Schedule
 
 def checked(regularizer: Regularizer | None, learning_rate: Rate) -> tuple[Regularizer, Rate]:
     """Returns a transform's first two arguments. No regularizer is the empty sum."""
-    regularizer = Regularizer((), ()) if regularizer is None else require_regularizer(regularizer)
+    regularizer = or_zero(regularizer)
     rate = learning_rate if callable(learning_rate) else arguments.number("learning_rate", learning_rate)
     return regularizer, rate
 
@@ -29,12 +28,17 @@ def rate_at(learning_rate: Rate, count: Array) -> Any:
     return learning_rate(count) if callable(learning_rate) else learning_rate
 
 
-def uniform_steps(rate: Any, leaves: Leaves) -> Leaves:
-    return each(lambda leaf: jnp.asarray(rate, leaf.dtype), leaves)
-
-
 def wide_leaves(params: Params) -> Leaves:
     return each(widen, flatten(params))
+
+
+def start(regularizer: Regularizer, params: Params) -> tuple[Params, Sum]:
+    """Returns the first parameters as arrays, and G bound to them. An empty set is an error here."""
+    params = as_params(params)
+    bound = regularizer.bind(params)
+    if bound.can_fail:  # Later, inside a compiled loop, it could only show as NaN.
+        regularizer.prox(params)
+    return params, bound
 
 
 def inputs(name: str, updates: Tree, params: Params, extra: dict[str, Any]) -> tuple[Tree, Params]:
@@ -44,6 +48,11 @@ def inputs(name: str, updates: Tree, params: Params, extra: dict[str, Any]) -> t
         raise ValueError(f"{name} needs the parameters: update(updates, state, params)")
     params = as_params(params)
     return like(trained(params), as_params(trained(updates))), params
+
+
+def copy(tree: Tree) -> Tree:
+    """Returns strongly typed copies, so that a state keeps its types and shares no buffer with the parameters."""
+    return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), tree)
 
 
 def like(template: Tree, tree: Tree) -> Tree:
@@ -65,19 +74,20 @@ def updates_to(targets: Leaves, params: Params, regularizer: Sum, others: Tree) 
     def correct(update: Array, landed: Array, inside: Array, x: Array) -> Array:
         if inside is landed:
             return update
-        # Scaled by its own sign, so that the correction is a constant to differentiation.
         digit = jax.lax.stop_gradient(jnp.abs(update)) * float(jnp.finfo(x.dtype).eps)
         inside = _rounded(inside, x.dtype)
         return update + jnp.where(inside > landed, digit, jnp.where(inside < landed, -digit, 0))
 
-    result = replace(like(trained(params), others), each(correct, updates, landed, inside, old))
-    return with_statistics(result, optax.tree.zeros_like(statistics_of(params)))
+    others = like(trained(params), others)
+    return as_updates(replace(others, each(correct, updates, landed, inside, old)), params)
+
+
+def as_updates(moves: Tree, params: Params) -> Tree:
+    """Returns the trained parameters' moves, with zeros for a policy's statistics."""
+    return with_statistics(moves, optax.tree.zeros_like(statistics_of(params)))
 
 
 def _rounded(x: Array, dtype: Any) -> Array:
     # A cast there and back would be optimized away.
     info = jnp.finfo(dtype)
     return x if x.dtype == dtype else jax.lax.reduce_precision(x, info.nexp, info.nmant)
-
-
-Factory = Callable[[Any], optax.GradientTransformation]

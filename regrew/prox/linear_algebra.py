@@ -1,0 +1,129 @@
+"""Maps that linear algebra gives in closed form.
+
+A matrix's columns follow the entries of a row, or those of all leaves in the order of `jax.tree.leaves`.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrew.core import checks
+from regrew.core.types import Array, Scalar, Tree
+from regrew.prox import arguments
+from regrew.prox.norms import norm
+from regrew.prox.regularizer import Regularizer, rowwise
+from regrew.prox.terms import Axis, Rule
+from regrew.prox.thresholds import row_sum
+
+# A matrix may have been rounded to float32 on its way here.
+_ROUNDING = 1e-6
+
+
+def _project_plane(x: Array, normal: Array, offset: Array, one_sided: bool) -> Array:
+    normal = jnp.broadcast_to(normal, x.shape)
+    size = norm(normal)
+    distance = (row_sum(normal * x) - offset) / size
+    return x - normal * ((jax.nn.relu(distance) if one_sided else distance) / size)
+
+
+_HYPERPLANE = Rule("hyperplane", functools.partial(_project_plane, one_sided=False))
+_HALFSPACE = Rule("halfspace", functools.partial(_project_plane, one_sided=True))
+
+
+def _plane(rule: Rule, normal: Tree, offset: Scalar, axis: Axis) -> Regularizer:
+    normal = arguments.finite("normal", normal)
+    if not checks.is_traced(normal) and not any(np.any(np.asarray(leaf)) for leaf in jax.tree.leaves(normal)):
+        raise ValueError("normal must not be zero: the set would be empty, or everything")
+    offset = arguments.single("offset", arguments.finite("offset", offset))
+    return rowwise(rule, axis, {"normal": normal}, offset=offset)
+
+
+def hyperplane(normal: Tree, offset: Scalar, axis: Axis = None) -> Regularizer:
+    """Returns the set ⟨normal, θ⟩ = offset, over the whole tree or along an axis of each leaf."""
+    return _plane(_HYPERPLANE, normal, offset, axis)
+
+
+def halfspace(normal: Tree, offset: Scalar, axis: Axis = None) -> Regularizer:
+    """Returns the set ⟨normal, θ⟩ ≤ offset, over the whole tree or along an axis of each leaf."""
+    return _plane(_HALFSPACE, normal, offset, axis)
+
+
+def system(matrix: Any, name: str, vector: Any) -> tuple[Any, Any]:
+    """Returns a matrix and the vector that has an entry for each of its rows."""
+    matrix = arguments.array("matrix", arguments.finite("matrix", matrix), ndim=2)
+    vector = arguments.array(name, vector, ndim=1)
+    if len(vector) != len(matrix):
+        raise ValueError(
+            f"{name} must have {len(matrix)} entries, one for each row of matrix; got {len(vector)}"
+        )
+    return matrix, vector
+
+
+def require_columns(matrix: Array, x: Array) -> None:
+    if matrix.shape[1] != x.shape[-1]:
+        raise ValueError(f"matrix has {matrix.shape[1]} columns, but acts on {x.shape[-1]} entries")
+
+
+def _times(matrix: Array, x: Array) -> Array:
+    """Multiplies each row of x by the matrix."""
+    require_columns(matrix, x)
+    return jnp.inner(x, matrix)
+
+
+def _project_affine(x: Array, matrix: Array, target: Array, inverse: Array | None = None) -> Array:
+    return x - (_times(matrix, x) - target) @ (matrix if inverse is None else inverse.T)
+
+
+_AFFINE = Rule("affine", _project_affine)
+
+
+def affine(matrix: Any, target: Any, axis: Axis = None) -> Regularizer:
+    """Returns the set Aθ = target, over the whole tree or along an axis. Rows of A may be redundant."""
+    matrix, target = system(matrix, "target", arguments.finite("target", target))
+    if checks.is_traced((matrix, target)):
+        return rowwise(_AFFINE, axis, matrix=matrix, target=target, inverse=jnp.linalg.pinv(matrix))
+    # With orthonormal rows, found once, the projection is two products and loses no digits.
+    matrix, target = np.asarray(matrix, float), np.asarray(target, float)
+    lengths = np.linalg.norm(matrix, axis=1)
+    lengths[lengths == 0] = 1
+    left, values, rows = np.linalg.svd(matrix / lengths[:, None], full_matrices=False)
+    kept, target = values > _ROUNDING / 10 * values.max(initial=0), target / lengths
+    coordinates = target @ left[:, kept]
+    if np.linalg.norm(left[:, kept] @ coordinates - target) > _ROUNDING * np.linalg.norm(target):
+        raise ValueError("the equations contradict each other, so the set is empty")
+    return rowwise(_AFFINE, axis, matrix=rows[kept], target=coordinates / values[kept])
+
+
+def _quadratic_prox(
+    x: Array, step: Array, matrix: Array, vector: Array, curvatures: Array | None = None
+) -> Array:
+    """Solves (I + step·Q)u = x − step·c. Given `curvatures`, the matrix holds Q's eigenvectors as rows."""
+    if curvatures is not None:
+        return (_times(matrix, x) - step * vector) / (1 + step * curvatures) @ matrix
+    return _times(jnp.linalg.inv(jnp.eye(len(matrix), dtype=x.dtype) + step * matrix), x - step * vector)
+
+
+def _quadratic_value(x: Array, matrix: Array, vector: Array, curvatures: Array | None = None) -> Array:
+    image = _times(matrix, x)
+    return x * (image / 2 + vector) if curvatures is None else image * (curvatures * image / 2 + vector)
+
+
+_QUADRATIC = Rule("quadratic", _quadratic_prox, _quadratic_value)
+
+
+def quadratic(matrix: Any, vector: Any = None, axis: Axis = None) -> Regularizer:
+    """Returns ½θᵀQθ + cᵀθ for a positive semidefinite Q, over the whole tree or along an axis."""
+    vector = np.zeros(np.shape(matrix)[:1]) if vector is None else arguments.finite("vector", vector)
+    matrix, vector = system(matrix, "vector", vector)
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"matrix must be square; got shape {matrix.shape}")
+    if checks.is_traced(matrix):
+        return rowwise(_QUADRATIC, axis, matrix=(matrix + matrix.T) / 2, vector=vector)
+    matrix = np.asarray(matrix, float)
+    values, vectors = np.linalg.eigh((matrix + matrix.T) / 2)
+    if values[0] < -_ROUNDING * values[-1]:
+        raise ValueError(f"matrix must be positive semidefinite; it has the eigenvalue {values[0]:.3g}")
+    return rowwise(_QUADRATIC, axis, matrix=vectors.T, vector=vector @ vectors, curvatures=values.clip(0))

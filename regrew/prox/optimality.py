@@ -1,0 +1,62 @@
+"""How far a point is from stationary."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew.core.params import as_params, statistics_of, trained, with_statistics
+from regrew.core.types import Array, Params, Scalar
+from regrew.prox import arguments, solvers
+from regrew.prox.leaves import Leaves, each, flatten, pick, replace, same_step, widen
+from regrew.prox.regularizer import Regularizer, or_zero
+from regrew.prox.sums import Block, Sum
+
+
+def gradient_mapping(
+    regularizer: Regularizer | None, params: Params, gradient: Params, step: Scalar
+) -> Params:
+    """Returns (prox(θ + η∇J) − θ) / η, which is zero exactly at stationary points of J − G.
+
+    `gradient` is ∇J, the direction of ascent. A policy's statistics map to zero.
+    """
+    step = arguments.single("step", arguments.positive("step", step))
+    params, gradient = as_params(params), as_params(trained(gradient))
+    bound = or_zero(regularizer).bind(params)
+    point, ascent = (each(widen, pick(flatten(tree), bound.paths)) for tree in (params, gradient))
+    mapping = replace(gradient, _mapping(bound, point, ascent, step))
+    return with_statistics(mapping, optax.tree.zeros_like(statistics_of(params)))
+
+
+def subdifferential_distance(regularizer: Regularizer | None, params: Params, loss_gradient: Params) -> Array:
+    """Returns dist(0, g + ∂G(θ)) for the gradient g of a loss, at a point θ in G's domain.
+
+    It is exact for sums of `l1`, `squared_l2`, `linear` and boxes. Otherwise it is the gradient mapping's norm
+    at a short step, which is good to about half the digits of the dtype.
+    """
+    params = as_params(params)
+    point, gradient = each(widen, flatten(params)), each(widen, flatten(as_params(loss_gradient)))
+    residual = Leaves(gradient)
+    for block in or_zero(regularizer).bind(params).blocks:
+        residual |= _shortest(block, pick(point, block.paths), pick(gradient, block.paths))
+    return optax.tree.norm(residual)
+
+
+def _mapping(regularizer: Block | Sum, point: Leaves, ascent: Leaves, step: Scalar) -> Leaves:
+    steps = same_step(step, point)
+    moved = regularizer.prox(
+        each(lambda x, g, step: x + step * g.astype(x.dtype), point, ascent, steps), steps
+    )
+    return each(lambda new, old, step: (new - old) / step, moved, point, steps)
+
+
+def _shortest(block: Block, point: Leaves, gradient: Leaves) -> Leaves:
+    """Returns the shortest vector in g + ∂G(θ)."""
+    parts = block.parabolas + block.others
+    slopes = [part.term.slopes(pick(point, part.paths)) for part in parts]
+    if all(slopes):
+        low, high = (each(lambda *ends: sum(ends), gradient, *side) for side in zip(*slopes, strict=True))
+        return each(lambda low, high: jnp.clip(0, low, high), low, high)
+    # The step balances rounding in θ against the bend of G's graph.
+    size, pull = solvers.largest(point), solvers.largest(gradient)
+    step = jnp.finfo(size.dtype).eps ** 0.5 * jnp.where(size > 0, size, 1) / jnp.where(pull > 0, pull, 1)
+    return _mapping(block, point, jax.tree.map(jnp.negative, gradient), step)
