@@ -1,0 +1,109 @@
+"""The dual function and the duality gap."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from regrew.constraints.minimization import MAX_ITERATIONS, minimize, stopping
+from regrew.constraints.newton import Merit
+from regrew.constraints.program import Function, Program, flatten, program_of
+from regrew.constraints.solver import Status
+from regrew.core import checks
+from regrew.core.params import as_params
+from regrew.core.types import Array, Params, Scalar, Tree
+
+
+class Dual(NamedTuple):
+    """The dual function's value, the point that attains it, and how the search for that point ended."""
+
+    value: Array
+    x: Params
+    success: Array
+    status: Array
+
+
+class Gap(NamedTuple):
+    """f(x) + G(x), the dual function, and the first less the second."""
+
+    gap: Array
+    primal: Array
+    dual: Dual
+
+
+def dual_function(
+    f: Function,
+    x0: Params,
+    *,
+    inequality: Function | None = None,
+    equality: Function | None = None,
+    regularizer: Any = None,
+    inequality_multipliers: Tree = None,
+    equality_multipliers: Tree = None,
+    penalty: Scalar | None = None,
+    tolerance: Scalar | None = None,
+    max_iterations: int = MAX_ITERATIONS,
+) -> Dual:
+    """Returns d(λ, ν) = minₓ f + G + λ·g + ν·h, searching from `x0`. It is −∞ where that is unbounded.
+
+    d(λ, ν) is at most the constrained minimum **if the search finds the global minimum**. It does when it
+    succeeds and f, G and g are convex and h is affine. Otherwise it may stop at a local one, whose value is
+    too high and bounds nothing: `vmap` over starts and take the least.
+
+    With a `penalty` ρ this is the augmented dual, whose terms are (max(0, λ + ρg)² − λ²)/2ρ and νh + ρh²/2.
+    It is a bound in the same sense, and a large enough ρ can close a non-convex program's gap.
+
+    >>> dual = dual_function(lambda x: x**2, 0.0, inequality=lambda x: 1 - x, inequality_multipliers=1.0)
+    >>> round(float(dual.value), 4)
+    0.75
+    """
+    for leaf in jax.tree.leaves(inequality_multipliers):
+        checks.non_negative("inequality_multipliers", leaf)
+    if penalty is not None:
+        checks.positive("penalty", penalty)
+    x0 = as_params(x0)
+    program = program_of(f, x0, inequality, equality, regularizer)
+    multipliers = program.join(inequality_multipliers, equality_multipliers)
+    return _dual(program, x0, multipliers, penalty, *stopping(program, tolerance, max_iterations))
+
+
+@functools.partial(jax.jit, static_argnames="max_iterations")
+def _dual(
+    program: Program,
+    x0: Params,
+    multipliers: Array,
+    penalty: Scalar | None,
+    tolerance: Scalar,
+    max_iterations: int,
+) -> Dual:
+    def lagrangian(x: Array) -> Array:
+        if penalty is None:
+            return program.lagrangian(x, multipliers)
+        value, constraints = program.evaluate(x)
+        return value + Merit(program, multipliers, penalty).penalty(constraints)
+
+    regularizer = (
+        SimpleNamespace(prox=program.prox, value=program.regularization) if program.regularized else None
+    )
+    found = minimize(
+        lagrangian, flatten(x0), regularizer=regularizer, tolerance=tolerance, max_iterations=max_iterations
+    )
+    value = jnp.where(found.status == Status.UNBOUNDED, -jnp.inf, found.value)
+    return Dual(value, program.point(found.x), found.success, found.status)
+
+
+def duality_gap(
+    f: Function, x: Params, *, regularizer: Any = None, start: Params = None, **options: Any
+) -> Gap:
+    """Returns f(x) + G(x) − d(λ, ν). The options are `dual_function`'s; it searches from `start`, or x.
+
+    If x is feasible and d is a bound (see `dual_function`), x is within the gap of the global minimum. At
+    the solution of a convex program with a strictly feasible point the gap is 0. It says nothing about an
+    infeasible x, so check `kkt(...).feasibility` too.
+    """
+    x = as_params(x)
+    dual = dual_function(f, x if start is None else start, regularizer=regularizer, **options)
+    primal = checks.scalar("f", f(x)) + (0 if regularizer is None else regularizer.value(x))
+    return Gap(primal - dual.value, primal, dual)

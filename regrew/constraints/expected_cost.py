@@ -1,0 +1,160 @@
+"""Limits on expected costs: the Lagrangian's gradient as an estimator, and whether the limits are met."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrew.constraints.moments import Moments
+from regrew.constraints.multipliers import Rule, Signal, scale_free
+from regrew.constraints.priced import Priced, collected, paired, unpaired
+from regrew.core import chain, checks
+from regrew.core.reports import Report, find
+from regrew.core.types import Array, Key, Method, Params, Tree
+from regrew.estimators import base
+from regrew.estimators.score_function import score_function
+from regrew.problems.base import BaseProblem, checked
+
+# How much of its weight a sample keeps from one step to the next.
+_SMOOTHED, _RECENT = 0.6, 0.9
+
+
+class Feasibility(NamedTuple):
+    """Whether each limit is met, judged from the samples of about the last 20 steps.
+
+    Attributes:
+        met: The cost is at most 3 standard errors, plus a thousandth of its spread, above its limit.
+        cost: The mean cost.
+        stderr: Its standard error.
+        violation: max(0, cost − limit).
+        multiplier: The estimate of λ*: the reward that one more unit of the limit would buy.
+    """
+
+    met: Array
+    cost: Array
+    stderr: Array
+    violation: Array
+    multiplier: Array
+
+
+class State(NamedTuple):
+    estimator: Tree
+    report: Report
+    feasibility: Feasibility
+    price: Array
+    worst: Array  # the largest violation so far
+    moments: tuple[Moments, Moments, Moments]  # smoothed, recent, and of the whole run
+
+
+def lagrangian(
+    problem: BaseProblem,
+    limit: Any,
+    batch_size: int,
+    *,
+    estimator: Callable[[BaseProblem, int], Method] = score_function,
+    update: Rule | None = None,
+) -> Method:
+    """An estimator for maximizing E[R] subject to E[cost] ≤ limit. Follow it with any optimizer.
+
+    It emits −∇E[R − λ·cost], from one draw and one backward pass, then moves λ by the same samples.
+
+    Args:
+        problem: Any problem with a `cost`.
+        limit: A number, or one for each cost. It may be traced.
+        batch_size: Passed on to the estimator.
+        estimator: Called as `estimator(problem, batch_size)`, such as `rg.page`.
+        update: How λ moves: `scale_free()` by default, or `plain`, `pi` or `augmented`.
+
+    The history gains "cost", "multiplier" (exactly 0 until the limit is exceeded), "price" (the multiplier
+    with its damping term, which the next gradient uses) and "feasible". `feasibility(run)` sums up the end.
+    """
+    lanes = checked(problem, "batch_size", batch_size)
+    checks.require("limit", limit, lambda x: x > -np.inf, "a number, or one for each cost")
+    if update is not None and not callable(update):
+        raise TypeError(f"update must be a rule such as rg.constraints.pi(0.01, 1.0); got {update!r}")
+    if not callable(estimator):
+        raise TypeError(
+            "estimator must be a function of (problem, batch_size), such as rg.page, not its result"
+        )
+    # An infinite limit is kept finite, so that a gain of 0 times its violation is 0.
+    limit = jnp.minimum(jnp.asarray(limit, float), 1e30)
+    limit = limit.reshape(()) if limit.size == 1 else limit
+    rule, inner = update or scale_free(), estimator(Priced(problem), batch_size)
+
+    def init(params: Params) -> State:
+        report = jax.eval_shape(
+            lambda: problem.draw(params, problem.start(params, lanes), jax.random.key(0), lanes)[2]
+        )
+        zeros = jnp.zeros(_cost_shape(report, limit), float)
+        feasibility = Feasibility(zeros > 0, zeros, zeros + jnp.inf, zeros, zeros)
+        none = Moments.none(1 + zeros.size)
+        return State(
+            inner.init(paired(params, zeros)),
+            _report(feasibility, zeros),
+            feasibility,
+            zeros,
+            zeros,
+            (none,) * 3,
+        )
+
+    def estimate(state: State, params: Params, key: Key) -> tuple[Params, State]:
+        shape = state.price.shape
+        with chain.one_update():
+            descent, inner_state = inner.update(None, state.estimator, paired(params, state.price), key=key)  # pyright: ignore
+        drawn, inner_state = collected(inner_state)
+        smoothed, recent, whole = moments = tuple(
+            old.pooled(drawn, memory)
+            for old, memory in zip(state.moments, (_SMOOTHED, _RECENT, 1.0), strict=True)
+        )
+
+        def costs(channels: Array) -> Array:
+            return channels[1:].reshape(shape)
+
+        worst = jnp.maximum(state.worst, costs(drawn.mean) - limit)
+        # The worst violation gives a scale to a cost that does not vary from sample to sample.
+        cost_scale = _root_or_one(costs(whole.variance) + (worst / 3) ** 2)
+        signal = Signal(
+            costs(drawn.mean) - limit,
+            costs(smoothed.mean) - limit,
+            cost_scale,
+            _root_or_one(whole.variance[0]),
+        )
+        multiplier, price = rule(state.feasibility.multiplier, signal)
+
+        cost, stderr = costs(recent.mean), costs(recent.stderr)
+        met = cost - limit <= jnp.where(jnp.isfinite(stderr), 3 * stderr, 0) + 1e-3 * cost_scale
+        feasibility = Feasibility(met, cost, stderr, jnp.maximum(cost - limit, 0), multiplier)
+        state = State(inner_state, _report(feasibility, price), feasibility, price, worst, moments)  # pyright: ignore
+        return jax.tree.map(jnp.negative, unpaired(descent)[0]), state
+
+    return base.estimator(init, estimate)
+
+
+def feasibility(run: Any) -> Feasibility:
+    """Says whether a run's limits are met, with standard errors. It takes a run or a method's state.
+
+    To judge the final parameters alone, from fresh samples, use `rg.evaluate`.
+    """
+    found = find(Feasibility, getattr(run, "state", run))
+    if len(found) != 1:
+        raise ValueError(f"feasibility needs a method with one lagrangian in it; this has {len(found)}")
+    return found[0]
+
+
+def _report(feasibility: Feasibility, price: Array) -> Report:
+    return Report({"multiplier": feasibility.multiplier, "price": price, "feasible": feasibility.met})
+
+
+def _cost_shape(report: Report, limit: Array) -> tuple[int, ...]:
+    if "cost" not in report.metrics:
+        raise ValueError("a limit needs a cost: give the problem cost=...")
+    shape = report.metrics["cost"].shape
+    if limit.shape not in {(), shape}:
+        raise ValueError(f"limit must be a number or have the cost's shape, {shape}; got shape {limit.shape}")
+    return shape
+
+
+def _root_or_one(variance: Array) -> Array:
+    return jnp.sqrt(jnp.where(variance > 0, variance, 1))

@@ -1,0 +1,110 @@
+"""Constrained minimization of a smooth function."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from regrew.constraints import implicit
+from regrew.constraints.optimality import KKT
+from regrew.constraints.program import Function, Program, flatten, program_of
+from regrew.constraints.solver import Status
+from regrew.core import checks
+from regrew.core.params import as_params
+from regrew.core.types import Array, Params, Scalar, Tree
+
+MAX_ITERATIONS = 1000
+
+
+class Solution(NamedTuple):
+    """What `minimize` found.
+
+    Attributes:
+        x: The point, shaped like the start.
+        value: f(x) + G(x).
+        success: Whether the status is `Status.SUCCESS`. If so, no residual of `kkt` exceeds its `tolerance`.
+        status: A `Status`, as an int32 array.
+        kkt: The residuals of the point and the multipliers.
+        inequality_multipliers: λ ≥ 0, shaped like `inequality(x)`.
+        equality_multipliers: ν, shaped like `equality(x)`.
+        tolerance: The bound that each residual was held to.
+        iterations: Newton steps taken.
+        hessian_products: Conjugate gradient steps taken within them.
+    """
+
+    x: Params
+    value: Array
+    success: Array
+    status: Array
+    kkt: KKT
+    inequality_multipliers: Tree
+    equality_multipliers: Tree
+    tolerance: KKT
+    iterations: Array
+    hessian_products: Array
+
+    @property
+    def message(self) -> Any:
+        """The status in words; for a batch of solutions, nested lists of them."""
+        return np.vectorize(lambda status: Status(status).message, otypes=[object])(self.status).tolist()
+
+
+def minimize(
+    f: Function,
+    x0: Params,
+    *,
+    inequality: Function | None = None,
+    equality: Function | None = None,
+    regularizer: Any = None,
+    tolerance: Scalar | None = None,
+    max_iterations: int = MAX_ITERATIONS,
+) -> Solution:
+    """Finds a local minimum of f(x) + G(x) subject to inequality(x) ≤ 0 and equality(x) = 0.
+
+    The method is an augmented Lagrangian with semismooth Newton steps, and forms no matrix beyond 32
+    variables. It works under `jit` and `vmap`. The point, the value and the multipliers of a successful
+    solve are differentiable in whatever the functions and the regularizer close over.
+
+    Args:
+        f: A twice differentiable scalar function of the point.
+        x0: The start, a pytree. It need not be feasible.
+        inequality: Returns a scalar, an array or a pytree of values to keep at or below 0.
+        equality: Likewise, to keep at 0.
+        regularizer: A convex G. The functions are evaluated only inside its set, so bounds belong here.
+        tolerance: For the KKT residuals, relative to the program's scale: by default 1e-5 in float32 and
+            1e-9 in float64. Where rounding prevents that, the floor that rounding sets is accepted.
+        max_iterations: The most Newton steps to take.
+
+    >>> solution = minimize(lambda x: x @ x, [3.0, 0.0], inequality=lambda x: 2 - x.sum())
+    >>> print(solution.x.round(3), f"{solution.inequality_multipliers:.3f}", solution.success)
+    [1. 1.] 2.000 True
+    """
+    x0 = as_params(x0)
+    program = program_of(f, x0, inequality, equality, regularizer)
+    return _minimize(program, x0, *stopping(program, tolerance, max_iterations))
+
+
+def stopping(program: Program, tolerance: Scalar | None, max_iterations: int) -> tuple[Scalar, int]:
+    """Returns the checked tolerance, or the default for the program's precision, and iteration limit."""
+    if tolerance is None:
+        tolerance = 1e-5 if program.epsilon > 1e-10 else 1e-9
+    else:
+        checks.positive("tolerance", tolerance)
+    return tolerance, checks.count("max_iterations", max_iterations, least=0)
+
+
+@jax.jit
+def _minimize(program: Program, x0: Params, tolerance: Array, max_iterations: Array) -> Solution:
+    start = flatten(x0)
+    outcome = implicit.solve(program, start, tolerance.astype(start.dtype), max_iterations)
+    return Solution(
+        program.point(outcome.x),
+        program.evaluate(outcome.x)[0] + program.regularization(outcome.x),
+        outcome.status == Status.SUCCESS,
+        outcome.status,
+        outcome.kkt,
+        *program.split(outcome.multipliers),
+        tolerance=outcome.tolerance,
+        iterations=outcome.iterations,
+        hessian_products=outcome.products,
+    )

@@ -1,0 +1,150 @@
+"""One semismooth Newton step on the augmented Lagrangian, with a search along the prox's path.
+
+With anchors λ and penalties ρ, the merit is φ + G, where φ = f + Σ (clip(λ + ρc)² − λ²) / 2ρ. Every point
+tried is a prox, so f and the constraints are never evaluated outside the regularizer's set.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from regrew.constraints.expansion import DENSE_UP_TO, Expansion
+from regrew.constraints.linear import Operator, dot, largest, truncated_cg
+from regrew.constraints.optimality import length, subgradient
+from regrew.constraints.program import Program
+from regrew.core.types import Array, Scalar
+
+_TRIALS = 30
+
+
+class Merit(NamedTuple):
+    program: Program
+    anchors: Array
+    penalties: Array
+
+    def multipliers(self, constraints: Array) -> Array:
+        """Returns the penalty term's gradient in c: the first-order estimate of the multipliers."""
+        return self.program.clip(self.anchors + self.penalties * constraints)
+
+    def penalty(self, constraints: Array) -> Array:
+        # Factored, since a difference of squares would cancel.
+        floor = jnp.where(self.program.is_inequality, -self.anchors / self.penalties, -jnp.inf)
+        felt = jnp.maximum(constraints, floor)
+        return dot(felt, self.anchors + self.penalties * felt / 2)
+
+
+class Step(NamedTuple):
+    x: Array
+    constraints: Array  # c at the new point
+    multipliers: Array
+    radius: Array  # for the next step
+    blocked: Array  # every point tried was NaN
+    products: Array  # with the Hessian
+
+
+def newton_step(merit: Merit, at: Expansion, radius: Array, accuracy: Array) -> Step:
+    """Steps at most `radius` in any coordinate. A large system is solved to the relative `accuracy`."""
+    program, x = merit.program, at.x
+    estimate = merit.multipliers(at.constraints)
+    stiffness = jnp.where((estimate > 0) | ~program.is_inequality, merit.penalties, 0)
+    gradient = at.gradient + at.transposed_jacobian(estimate)
+
+    def hessian(v: Array) -> Array:
+        return at.hessian(v) + at.transposed_jacobian(stiffness * at.jacobian(v))
+
+    if program.regularized:
+        bound = at.curvature + dot(stiffness, at.slopes**2) + largest(gradient) / radius
+        way, prox_step, planned, interior, products = _proximal_direction(
+            program, x, gradient, hessian, bound, radius, accuracy
+        )
+    else:
+        way, interior, products = _solve(hessian, -gradient, radius, accuracy)
+        prox_step, planned = 0.0, way
+
+    regularization = program.regularization(x)
+    before = at.value + regularization + merit.penalty(at.constraints)
+    moving_parts = (largest(at.gradient) + dot(jnp.abs(estimate), at.slopes)) * jnp.linalg.norm(x)
+    noise = (
+        4 * program.epsilon * (jnp.abs(at.value) + jnp.abs(regularization) + jnp.abs(before) + moving_parts)
+    )
+
+    def attempt(trial: _Trial) -> _Trial:
+        fraction = trial.fraction / 2
+        point = program.prox(x + fraction * way, fraction * prox_step)
+        value, constraints = program.evaluate(point)
+        extra = program.regularization(point)
+        change = value + extra + merit.penalty(constraints) - before
+        slope = dot(gradient, point - x) + extra - regularization
+        accepted = change <= 1e-4 * jnp.minimum(slope, 0) + noise
+        return _Trial(fraction, point, constraints, change, accepted)
+
+    zero = jnp.zeros_like(before)
+    start = _Trial(zero + 2, x, at.constraints, zero, jnp.array(False))
+    trial = jax.lax.while_loop(lambda t: ~t.accepted & (t.fraction > 2.0**-_TRIALS), attempt, start)
+    point = jnp.where(trial.accepted, trial.x, x)
+    constraints = jnp.where(trial.accepted, trial.constraints, at.constraints)
+
+    # After a whole Newton step the linearized constraints give better multipliers than the true ones,
+    # whose second-order terms and rounding the penalty would magnify.
+    as_planned = largest(point - x - planned) <= 0.1 * largest(planned) + 8 * program.epsilon * largest(x)
+    whole = interior & (trial.fraction == 1) & as_planned
+    multipliers = merit.multipliers(jnp.where(whole, at.constraints + at.jacobian(planned), constraints))
+
+    taken = trial.fraction * largest(planned)
+    radius = jnp.where(
+        trial.fraction == 1, jnp.maximum(radius, 4 * taken), jnp.maximum(2 * taken, radius / 3)
+    )
+    # A step that the prox bent, and that passed only within rounding, may be one of a cycle.
+    radius = jnp.where(~as_planned & (trial.change > 0), taken / 2, radius)
+    radius = jnp.maximum(radius, program.epsilon * length(x))
+    return Step(point, constraints, multipliers, radius, jnp.isnan(trial.change), products)
+
+
+class _Trial(NamedTuple):
+    fraction: Array
+    x: Array
+    constraints: Array
+    change: Array  # of the merit
+    accepted: Array
+
+
+def _proximal_direction(
+    program: Program,
+    x: Array,
+    gradient: Array,
+    hessian: Operator,
+    bound: Array,
+    radius: Array,
+    accuracy: Array,
+) -> tuple[Array, Array, Array, Array, Array]:
+    """Solves ∇φ(prox(z)) + (z − prox(z))/s = 0 to first order in z.
+
+    Multiplied by the prox's Jacobian P the system is symmetric: (PHP + P(I − P)/s) w = −P·residual.
+    Returns the way from x to z + w, s, the move that this predicts for x, and `_solve`'s other results.
+    """
+    # A short proximal gradient step finds the face of G to work on. A longer step with the same subgradient
+    # lands on the same point, and holds a coordinate at a kink that the Newton step would cross.
+    short = 1 / jnp.maximum(bound, program.epsilon**2)
+    pull = subgradient(program, x - short * gradient, short)
+    step = short * jnp.clip(length(x) / (short * largest(pull)), 1, 100)
+    z = x - short * (gradient + pull) + step * pull
+    base, jacobian = jax.linearize(lambda z: program.prox(z, step), z)
+
+    def matrix(w: Array) -> Array:
+        moved = jacobian(w)
+        return jacobian(hessian(moved) + (w - moved) / step)
+
+    residual = gradient + hessian(base - x) + (z - base) / step
+    w, interior, products = _solve(matrix, -jacobian(residual), radius, accuracy)
+    return z + w - x, step, base - x + jacobian(w), interior, products
+
+
+def _solve(matrix: Operator, target: Array, radius: Array, accuracy: Scalar) -> tuple[Array, Array, Array]:
+    size, epsilon = target.size, jnp.finfo(target.dtype).eps
+    if size > DENSE_UP_TO:
+        return truncated_cg(matrix, target, 1.0, radius, accuracy, min(4 * size, 2000))
+    dense = jax.vmap(matrix)(jnp.eye(size, dtype=target.dtype))
+    diagonal = jnp.abs(jnp.diagonal(dense)) + (jnp.abs(target) + epsilon * largest(target)) / radius
+    diagonal = jnp.where(diagonal > 0, diagonal, 1)
+    return truncated_cg(lambda v: dot(dense, v), target, diagonal, radius, epsilon**0.7, 4 * size)

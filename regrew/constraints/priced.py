@@ -1,0 +1,99 @@
+"""A problem with costs, seen as an ordinary problem over the pair (θ, λ) with the reward R − λ·cost.
+
+An estimator that revisits an earlier point, as PAGE does, then revisits its prices too.
+"""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from regrew.constraints.moments import Moments
+from regrew.core.params import PolicyParams
+from regrew.core.reports import Report, find
+from regrew.core.types import Array, Key, Params, Tree
+from regrew.problems.base import BaseProblem, Samples, channels
+from regrew.problems.lanes import Lanes
+from regrew.problems.surrogate import FRESH, Terms, Weighting
+
+
+def paired(params: Params, prices: Array) -> Params:
+    """Returns (θ, λ). A policy's parameters stay the outermost node, where estimators look for them."""
+    if isinstance(params, PolicyParams):
+        return params._replace(weights=(params.weights, prices))
+    return params, prices
+
+
+def unpaired(pair: Params) -> tuple[Params, Array]:
+    if isinstance(pair, PolicyParams):
+        return pair._replace(weights=pair.weights[0]), pair.weights[1]
+    return pair
+
+
+class Memory(NamedTuple):
+    own: Tree  # the wrapped problem's
+    drawn: Moments  # of the samples since the prices last moved
+
+
+def collected(state: Tree) -> tuple[Moments, Tree]:
+    """Returns the moments that an estimator's draws have left in its state, and the state without them."""
+    if not (memories := find(Memory, state)):
+        raise TypeError("estimator must keep the problem's memory in its state, as rg.score_function does")
+    drawn = memories[0].drawn
+
+    def is_memory(node: Any) -> bool:
+        return isinstance(node, Memory)
+
+    def emptied(node: Any) -> Any:
+        return node._replace(drawn=Moments.none(drawn.mean.size)) if is_memory(node) else node
+
+    return drawn, jax.tree.map(emptied, state, is_leaf=is_memory)
+
+
+class Priced(BaseProblem):
+    """Reports the reward and the costs as they are; only the surrogate and `samples` are priced."""
+
+    def __init__(self, problem: BaseProblem) -> None:
+        self.problem, self.baseline = problem, problem.baseline
+        self.has_score_term, self.differentiable = problem.has_score_term, problem.differentiable
+
+    def replace(self, **attributes: Any) -> Self:
+        return type(self)(self.problem.replace(**attributes))
+
+    def lanes(self, size: int) -> Lanes:
+        return self.problem.lanes(size)
+
+    def start(self, params: Params, lanes: Lanes) -> Memory:
+        params, prices = unpaired(params)
+        return Memory(self.problem.start(params, lanes), Moments.none(1 + prices.size))
+
+    def draw(self, params: Params, memory: Memory, key: Key, lanes: Lanes) -> tuple[Any, Memory, Report]:
+        params, _ = unpaired(params)
+        batch, own, report = self.problem.draw(params, memory.own, key, lanes)
+        # At the drawing point the surrogate's values are the samples' own, so this compiles to a look-up.
+        terms = self.problem.surrogate(params, batch, FRESH)
+        variance = jnp.var(lanes.size * terms.values, axis=0, where=terms.log_weight[:, None] > -jnp.inf)
+        mean = channels(report.metrics["reward"], report.metrics["cost"])
+        new = Moments(*(jnp.asarray(part, float) for part in (lanes.size, mean, variance, lanes.size)))
+        drawn = memory.drawn.pooled(new)
+        cost = drawn.mean[1:].reshape(report.metrics["cost"].shape)
+        return batch, Memory(own, drawn), report.with_metrics(cost=cost)
+
+    def surrogate(self, params: Params, batch: Any, weighting: Weighting) -> Terms:
+        params, prices = unpaired(params)
+        terms = self.problem.surrogate(params, batch, weighting)
+        reward, costs = terms.values[:, :1], terms.values[:, 1:]
+        # The last term is 0. It cancels the gradient in λ, which would count toward an estimator's measure
+        # of its own noise, and leaves the mixed second derivative, which a Hessian correction needs.
+        frozen = jax.lax.stop_gradient
+        charge = prices * costs - (prices - frozen(prices)) * frozen(costs)
+        return terms._replace(values=reward - charge.sum(1, keepdims=True).astype(reward.dtype))
+
+    def samples(self, params: Params, key: Key, lanes: Lanes) -> Samples:
+        params, prices = unpaired(params)
+        samples = self.problem.samples(params, key, lanes)
+        charge = (prices * channels(samples.reward, samples.cost)[..., 1:]).sum(-1)
+        return samples._replace(reward=samples.reward - charge, cost=None)
+
+    def minibatch(self, batch: Any, index: Array, parts: int) -> Any:
+        return self.problem.minibatch(batch, index, parts)
