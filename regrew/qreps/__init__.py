@@ -9,6 +9,7 @@ from regrew.qreps.program import (
     optimal_policy,
     primal_objective,
 )
+from regrew.qreps.sampled_rounds import sampled
 
 __all__ = [
     "Batch",
@@ -22,4 +23,5 @@ __all__ = [
     "optimal_policy",
     "primal_objective",
     "sample_weights",
+    "sampled",
 ]

@@ -12,10 +12,7 @@ from regrew.core.types import Array, Method, Params, Scalar
 from regrew.mdp import Tabular, value
 from regrew.mdp.tabular import as_table, require_tabular
 from regrew.qreps import balance
-from regrew.qreps.program import Program, as_occupancy, as_pairs, soft_maximum
-
-# Stands for the logarithm of 0, and keeps the differences between dead actions finite.
-_LOG_ZERO = -1e4
+from regrew.qreps.program import LOG_ZERO, Program, as_occupancy, as_pairs, soft_maximum
 
 
 class ExactState(NamedTuple):
@@ -93,7 +90,7 @@ def _start(mdp: Tabular, features: Array | None, reference: Array | None, logits
 def _round(
     mdp: Tabular, eta: Array, alpha: Array, features: Array | None, state: ExactState, logits: Array
 ) -> tuple[Array, ExactState]:
-    program = Program(mdp, eta, alpha, jnp.maximum(state.log_occupancy, _LOG_ZERO), _log_policy(logits))
+    program = Program(mdp, eta, alpha, jnp.maximum(state.log_occupancy, LOG_ZERO), _log_policy(logits))
     if features is None:
         q, imbalance = balance.minimize_tabular(program, state.dual)
         values = dual = soft_maximum(q, program.log_policy, alpha)
@@ -106,7 +103,7 @@ def _round(
 
 
 def _log_policy(logits: Array) -> Array:
-    return jnp.maximum(jax.nn.log_softmax(logits), _LOG_ZERO)
+    return jnp.maximum(jax.nn.log_softmax(logits), LOG_ZERO)
 
 
 def _report(reward: Array, error: Array, imbalance: Array) -> Report:

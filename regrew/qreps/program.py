@@ -21,6 +21,9 @@ from regrew.mdp import Tabular, occupancy
 from regrew.mdp.evaluation import as_policy
 from regrew.mdp.tabular import as_table, distributions, require_shape, require_tabular
 
+# Stands for the logarithm of 0, and keeps the differences between dead actions finite.
+LOG_ZERO = -1e4
+
 
 class Program(NamedTuple):
     """One round's problem. Its weights are logarithms, because mirror descent makes them tiny."""

@@ -1,0 +1,231 @@
+"""Q-REPS from sampled episodes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew import spaces
+from regrew.core import checks, programs
+from regrew.core.control import zeros_of
+from regrew.core.params import PolicyParams, as_params
+from regrew.core.reports import Report
+from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
+from regrew.episodes import networks
+from regrew.episodes.moments import Moments
+from regrew.episodes.problem import Episodes
+from regrew.problems.lanes import Lanes
+from regrew.qreps import solvers
+from regrew.qreps.learner import Learner, Weights
+from regrew.qreps.program import LOG_ZERO
+from regrew.qreps.transitions import collect
+
+_PLANNING_DISCOUNT = 0.99
+_SOLVERS = {"direct": solvers.direct, "game": solvers.game}
+
+
+class SampledState(NamedTuple):
+    """What one round hands to the next, besides the policy.
+
+    Attributes:
+        critic: The weights of V.
+        moments: Statistics that standardize the critic's observations; None for numbered states.
+        largest_reward: The largest |r| so far, which sets the critic's unit.
+    """
+
+    critic: Tree
+    moments: Tree
+    largest_reward: Array
+    report: Report
+
+
+def sampled(
+    problem: Episodes,
+    eta: Scalar | None = None,
+    alpha: Scalar | None = None,
+    *,
+    loss: str | None = None,
+    solver: str = "direct",
+    batch_size: int | None = None,
+    inner_steps: int | None = None,
+    critic: Any = None,
+    learning_rate: Scalar | None = None,
+    lookahead: Scalar | None = None,
+) -> Method:
+    """Returns Q-REPS from samples, as a method over `problem.init`'s params. One step is one round.
+
+    A round draws episodes, and minimizes their logistic Bellman error over Q = V + log(π_θ / π₀) / α, where
+    V is a critic and π₀ the policy that drew them. It ignores incoming updates. If the problem's discount is
+    1, it plans with 0.99, from a start spread over the states visited.
+
+    Args:
+        problem: From `rg.episodes`, with discrete actions.
+        eta, alpha: The step sizes for the occupancy and the policy, in units of 1 / reward. One stands for
+            both; with neither, they follow the spread of the Bellman errors.
+        loss: What goes in the exponent. "visits" averages Δ̂ over the visits to each state and action, and is
+            the default for numbered states; "fitted", the default otherwise, regresses it on them. "empirical"
+            takes Δ̂ itself, as printed, and can learn the wrong policy where transitions are random.
+        solver: "direct" descends the loss; "game" plays the sampler against the learner.
+        batch_size: Episodes a round: 256 for numbered states, else 8.
+        inner_steps: Adam steps a round: 200 for numbered states, else 100.
+        critic: A flax module from an observation to one number. None is a table or a small network.
+        learning_rate: Adam's first rate on the policy: 0.05 for a table or one layer, else 0.001.
+        lookahead: The weight, from 0 to 1, of the gradient through V(x′). At 1 a round minimizes the error
+            as stated. That is the default but for the "fitted" loss, which takes 0.2: a network critic that
+            follows the whole gradient flattens the differences between actions.
+    """
+    if not isinstance(problem, Episodes):
+        raise TypeError(f"problem must be made by rg.episodes, and not be sharded; got {problem!r}")
+    if not isinstance(problem.env.actions, spaces.Discrete):
+        raise ValueError(
+            f"Q-REPS sums over actions, so they must be Discrete, not continuous or composite; got {problem.env.actions}"
+        )
+    if problem.runner.policy.carry is not None:
+        raise ValueError("Q-REPS needs a policy of the current observation alone; got a recurrent network")
+    numbered = problem.env.observations is not None
+    loss = ("visits" if numbered else "fitted") if loss is None else loss
+    checks.one_of("loss", loss, ("visits", "fitted", "empirical"))
+    checks.one_of("solver", solver, _SOLVERS)
+    if loss == "visits" and not numbered:
+        raise ValueError('loss="visits" needs numbered states, which can be visited twice; use "fitted"')
+    for name, rate in {"eta": eta, "alpha": alpha, "learning_rate": learning_rate}.items():
+        if rate is not None:
+            checks.positive(name, rate)
+    lookahead = (0.2 if loss == "fitted" else 1.0) if lookahead is None else lookahead
+    checks.fraction("lookahead", lookahead)
+    episodes, steps = (256, 200) if numbered else (8, 100)
+
+    rounds = _Rounds(
+        problem,
+        problem.lanes(checks.count("batch_size", episodes if batch_size is None else batch_size)),
+        alpha if eta is None else eta,
+        eta if alpha is None else alpha,
+        loss,
+        _SOLVERS[solver],
+        checks.count("inner_steps", steps if inner_steps is None else inner_steps),
+        networks.pure(_network(problem, 1) if critic is None else critic),
+        learning_rate,
+        lookahead,
+    )
+
+    def init(params: Params) -> SampledState:
+        return programs.call(rounds, "init", rounds.start, as_params(params))
+
+    def update(updates: Any, state: SampledState, params: Params = None, *, key: Any = None, **_: Any) -> Any:
+        if params is None or key is None:
+            raise TypeError("Q-REPS samples at the parameters: update(updates, state, params, key=key)")
+        return programs.call(rounds, "update", rounds.advance, state, as_params(params), checks.key(key))
+
+    return Method(init, update)  # pyright: ignore[reportArgumentType]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Rounds:
+    problem: Episodes
+    lanes: Lanes
+    eta: Scalar | None
+    alpha: Scalar | None
+    loss: str
+    solver: Callable[..., Weights]
+    inner_steps: int
+    critic: networks.Network
+    learning_rate: Scalar | None
+    lookahead: Scalar
+
+    def start(self, params: PolicyParams) -> SampledState:
+        key = jax.random.key(0)  # `init` is given none
+        data, report = zeros_of(lambda: collect(self.problem, params, key, self.lanes))
+        obs = jax.tree.map(lambda leaf: leaf[0], data.obs)
+        numbered = self.problem.env.observations is not None
+        moments = None if numbered else jax.tree.map(lambda leaf: Moments.start(leaf.shape), obs)
+        critic = self.critic.init(key, self._features(moments, obs))
+        return SampledState(critic, moments, data.reward[0], report)
+
+    def advance(self, state: SampledState, params: PolicyParams, key: Key) -> tuple[Params, SampledState]:
+        problem, (draw_key, fit_key, steps_key) = self.problem, jax.random.split(key, 3)
+        states, actions = problem.env.observations, problem.env.actions
+        assert isinstance(actions, spaces.Discrete)
+        data, report = collect(problem, params, draw_key, self.lanes)
+        moments = state.moments
+        if states is None:
+            moments = jax.tree.map(
+                lambda leaf, kept: kept.updated(leaf[:, None], data.weight[:, None], Lanes(1)),
+                data.obs,
+                moments,
+            )
+        discount = jnp.where(problem.clock.discount == 1, _PLANNING_DISCOUNT, problem.clock.discount)
+        largest = jnp.maximum(state.largest_reward, jnp.max(jnp.abs(data.reward)))
+        # Between one reward and a whole return: Adam's steps must reach the second and resolve the first.
+        unit = largest / jnp.sqrt(1 - discount)
+        critic, untrained = state.critic
+        model = networks.pure(_network(problem, actions.n))
+
+        def log_policy(weights: Tree, obs: Tree) -> Array:
+            _, distribution = problem.runner.policy(params._replace(weights=weights), None, obs)
+            return jnp.maximum(
+                jax.vmap(distribution.log_prob)(actions.start + jnp.arange(actions.n)), LOG_ZERO
+            )
+
+        def value(weights: Tree, obs: Tree) -> Array:
+            return unit * checks.scalar(
+                "critic", self.critic.apply(weights, untrained, self._features(moments, obs))
+            )
+
+        learner = Learner(
+            log_policy=self._by_row(log_policy),
+            value=self._by_row(value),
+            fitted=self._by_row(lambda weights, obs: model.apply(weights, {}, self._features(moments, obs))),
+            data=data,
+            log_prior=self._by_row(log_policy)(params.weights, data.obs),
+            discount=discount,
+            eta=self.eta,
+            alpha=self.alpha,
+            trust=0.3 if states is None else 1.5,  # a network also moves where it has no data
+            pairs=states.n * actions.n if states is not None and self.loss == "visits" else None,
+            lookahead=self.lookahead,
+        )
+        # Δ changes with π₀, so its model starts from 0 in every round.
+        example = self._features(moments, jax.tree.map(lambda leaf: leaf[0], data.obs))
+        start = Weights(
+            params.weights, critic, model.init(fit_key, example)[0] if self.loss == "fitted" else None
+        )
+        end = self.solver(
+            learner, start, self._optimizer(start), jax.random.split(steps_key, self.inner_steps)
+        )
+        updates = optax.tree.zeros_like(params)._replace(weights=optax.tree.sub(end.policy, params.weights))
+        return updates, SampledState((end.critic, untrained), moments, largest, report.after(state.report))
+
+    def _features(self, moments: Tree, obs: Tree) -> Tree:
+        if moments is None:
+            return self.problem.runner.policy.encode(obs)
+        return jax.tree.map(lambda leaf, kept: kept.standard(leaf), obs, moments)
+
+    def _by_row(self, function: Callable[[Tree, Tree], Array]) -> Callable[[Tree, Tree], Array]:
+        """Maps `function` over observations. It runs once for each state, where there are fewer of them."""
+        states, mapped = self.problem.env.observations, jax.vmap(function, (None, 0))
+
+        def by_row(weights: Tree, obs: Tree) -> Array:
+            if states is None or states.n >= len(obs):
+                return mapped(weights, obs)
+            return mapped(weights, states.start + jnp.arange(states.n))[obs - states.start]
+
+        return by_row
+
+    def _optimizer(self, weights: Weights) -> optax.GradientTransformation:
+        def adam(tree: Tree, shallow: Scalar, deep: Scalar) -> optax.GradientTransformation:
+            rate = shallow if len(jax.tree.leaves(tree)) <= 2 else deep
+            # With the usual eps, Adam blows rounding up into steps along the constant that Q ignores.
+            return optax.adam(optax.cosine_decay_schedule(rate, self.inner_steps), eps=1e-5)  # pyright: ignore
+
+        rates = (0.05, 1e-3) if self.learning_rate is None else (self.learning_rate, self.learning_rate)
+        parts = Weights(
+            adam(weights.policy, *rates), adam(weights.critic, 0.01, 3e-3), adam(weights.tilt, 0.05, 1e-3)
+        )
+        return optax.partition(parts._asdict(), Weights(*Weights._fields))
+
+
+def _network(problem: Episodes, outputs: int) -> Any:
+    return (networks.Default if problem.env.observations is None else networks.table)(outputs)
