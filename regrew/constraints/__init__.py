@@ -5,7 +5,7 @@ from regrew.constraints.expected_cost import Feasibility, feasibility, lagrangia
 from regrew.constraints.minimization import Solution, minimize
 from regrew.constraints.multipliers import augmented, pi, plain, scale_free
 from regrew.constraints.optimality import KKT, kkt
-from regrew.constraints.solver import Status
+from regrew.constraints.status import Status
 
 __all__ = [
     "KKT",

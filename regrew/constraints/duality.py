@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from regrew.constraints.minimization import MAX_ITERATIONS, minimize, stopping
 from regrew.constraints.newton import Merit
 from regrew.constraints.program import Function, Program, flatten, program_of
-from regrew.constraints.solver import Status
+from regrew.constraints.status import Status
 from regrew.core import checks
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree

@@ -45,7 +45,7 @@ class State(NamedTuple):
     feasibility: Feasibility
     price: Array
     worst: Array  # the largest violation so far
-    moments: tuple[Moments, Moments, Moments]  # smoothed, recent, and of the whole run
+    moments: tuple[Moments, ...]  # smoothed, recent, and of the whole run
 
 
 def lagrangian(

@@ -51,11 +51,11 @@ def _describe(value: Any, seen: dict[_Same, int]) -> Hashable:
     if isinstance(value, jax.core.Tracer) or len(seen) > _MOST_OBJECTS:  # pyright: ignore
         raise _Opaque
     if isinstance(value, jax.Array):
-        if value.size > 1024 or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
+        if value.size > 1024 or jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
             return _Same(value)
         return value.aval, np.asarray(value).tobytes()  # pyright: ignore
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.shape, value.dtype, hashlib.sha256(np.ascontiguousarray(value).view(np.uint8)).digest()
+        return value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, types.CodeType) or _is_library_function(value):
         return _Same(value)
     if (same := _Same(value)) in seen:

@@ -8,7 +8,7 @@ import numpy as np
 from regrew.constraints import implicit
 from regrew.constraints.optimality import KKT
 from regrew.constraints.program import Function, Program, flatten, program_of
-from regrew.constraints.solver import Status
+from regrew.constraints.status import Status
 from regrew.core import checks
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree

@@ -21,7 +21,7 @@ _TRIALS = 30
 class Merit(NamedTuple):
     program: Program
     anchors: Array
-    penalties: Array
+    penalties: Scalar
 
     def multipliers(self, constraints: Array) -> Array:
         """Returns the penalty term's gradient in c: the first-order estimate of the multipliers."""
@@ -141,7 +141,7 @@ def _proximal_direction(
 
 
 def _solve(matrix: Operator, target: Array, radius: Array, accuracy: Scalar) -> tuple[Array, Array, Array]:
-    size, epsilon = target.size, jnp.finfo(target.dtype).eps
+    size, epsilon = target.size, float(jnp.finfo(target.dtype).eps)
     if size > DENSE_UP_TO:
         return truncated_cg(matrix, target, 1.0, radius, accuracy, min(4 * size, 2000))
     dense = jax.vmap(matrix)(jnp.eye(size, dtype=target.dtype))

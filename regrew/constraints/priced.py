@@ -3,6 +3,7 @@
 An estimator that revisits an earlier point, as PAGE does, then revisits its prices too.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,8 +13,9 @@ from regrew.constraints.moments import Moments
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Report, find
 from regrew.core.types import Array, Key, Params, Tree
-from regrew.problems.base import BaseProblem, Samples, channels
+from regrew.problems.base import BaseProblem, PerLane, Samples, Wrapper, channels
 from regrew.problems.lanes import Lanes
+from regrew.problems.sharded import rebuilt
 from regrew.problems.surrogate import FRESH, Terms, Weighting
 
 
@@ -50,18 +52,19 @@ def collected(state: Tree) -> tuple[Moments, Tree]:
     return drawn, jax.tree.map(emptied, state, is_leaf=is_memory)
 
 
-class Priced(BaseProblem):
+class Priced(Wrapper):
     """Reports the reward and the costs as they are; only the surrogate and `samples` are priced."""
 
     def __init__(self, problem: BaseProblem) -> None:
-        self.problem, self.baseline = problem, problem.baseline
+        super().__init__(problem)
         self.has_score_term, self.differentiable = problem.has_score_term, problem.differentiable
 
     def replace(self, **attributes: Any) -> Self:
         return type(self)(self.problem.replace(**attributes))
 
-    def lanes(self, size: int) -> Lanes:
-        return self.problem.lanes(size)
+    def rebuilt(self, change: Callable[[Any], BaseProblem]) -> Self:
+        """Applies an estimator's change beneath the prices, so that it perturbs θ and never λ."""
+        return type(self)(rebuilt(self.problem, change))
 
     def start(self, params: Params, lanes: Lanes) -> Memory:
         params, prices = unpaired(params)
@@ -74,7 +77,9 @@ class Priced(BaseProblem):
         terms = self.problem.surrogate(params, batch, FRESH)
         variance = jnp.var(lanes.size * terms.values, axis=0, where=terms.log_weight[:, None] > -jnp.inf)
         mean = channels(report.metrics["reward"], report.metrics["cost"])
-        new = Moments(*(jnp.asarray(part, float) for part in (lanes.size, mean, variance, lanes.size)))
+        # Segments report one mean for all lanes, so its error shows only from batch to batch.
+        independent = 1 if find(PerLane, own) else lanes.size
+        new = Moments(*(jnp.asarray(part, float) for part in (lanes.size, mean, variance, independent)))
         drawn = memory.drawn.pooled(new)
         cost = drawn.mean[1:].reshape(report.metrics["cost"].shape)
         return batch, Memory(own, drawn), report.with_metrics(cost=cost)

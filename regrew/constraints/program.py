@@ -153,6 +153,11 @@ def _trace(
     if regularizer is not None:
         traced[1:] = hoist(prox, vector, step), hoist(regularization, vector)
     functions, constants = zip(*traced, strict=True)
+    # Copied now: JAX reuses its conversion of a NumPy array while that lives, even if the array has changed.
+    with jax.ensure_compile_time_eval():
+        constants = jax.tree.map(
+            lambda leaf: leaf if isinstance(leaf, jax.Array) else jnp.array(leaf), constants
+        )
     return Program(Layout(*functions, point=point, **shapes), constants)
 
 
@@ -169,6 +174,8 @@ def _check(point: Tree, f: Any, inequality: Any, equality: Any, regularizer: Any
         raise TypeError(
             f"regularizer must have .value and .prox, as rg.prox.l1(0.1) does; got {regularizer!r}"
         )
+    if not getattr(regularizer, "convex", True):
+        raise ValueError(f"regularizer must be convex; got {regularizer}. State such a set as a constraint")
 
 
 def _as_constraints(name: str, values: Any) -> Tree:

@@ -1,6 +1,5 @@
 """The method of multipliers, in one loop: each iteration takes a Newton step and may move the anchors."""
 
-import enum
 from typing import NamedTuple
 
 import jax
@@ -11,33 +10,10 @@ from regrew.constraints.linear import dot, largest
 from regrew.constraints.newton import Merit, newton_step
 from regrew.constraints.optimality import KKT, length, residuals, subgradient
 from regrew.constraints.program import Program
+from regrew.constraints.status import Status
 from regrew.core.control import anywhere, select
 from regrew.core.types import Array, Scalar
 
-
-class Status(enum.IntEnum):
-    """Why `minimize` stopped."""
-
-    SUCCESS = 0
-    ITERATION_LIMIT = 1
-    INFEASIBLE = 2
-    UNBOUNDED = 3
-    NOT_FINITE = 4
-
-    @property
-    def message(self) -> str:
-        return _MESSAGES[self]
-
-
-_MESSAGES = {
-    Status.SUCCESS: "the KKT conditions hold within tolerance",
-    Status.ITERATION_LIMIT: "it reached max_iterations. Raise that, rescale the variables or use float64",
-    Status.INFEASIBLE: "the constraints are violated and no nearby point violates them less. If they are "
-    "convex no feasible point exists; otherwise try another start",
-    Status.UNBOUNDED: "the objective falls without end along feasible points",
-    Status.NOT_FINITE: "a function or one of its derivatives is NaN or infinite. Keep x inside the "
-    "functions' domain with a regularizer such as rg.prox.box",
-}
 _RUNNING = -1
 _FAR = 1e12  # times the start's length
 _PATIENCE = 3  # iterations at the rounding floor
@@ -60,14 +36,14 @@ class _Units(NamedTuple):
 
     length: Array
     gradient: Array
-    sizes: Array
+    slopes: Array
 
 
 class _State(NamedTuple):
     outcome: Outcome
     units: _Units
     anchors: Array
-    penalty: Array  # constraint i has ρᵢ = penalty / sizeᵢ²
+    penalty: Array  # constraint i has ρᵢ = penalty / sizeᵢ²; 0 until the units are set
     radius: Array
     violation: Array  # when the anchors last moved
     imbalance: Array  # the 2-norm of the stationarity residual
@@ -81,11 +57,19 @@ def solve(program: Program, x0: Array, tolerance: Scalar, max_iterations: Scalar
     def iterate(state: _State) -> _State:
         at = expand(program, state.outcome.x, state.outcome.multipliers, probes)
         # Scaling in the first iteration, not before it, keeps one copy of the derivatives in the program.
-        judged = select(state.outcome.iterations == 0, _scaled(state, at), state)
+        judged = select(state.penalty == 0, _scaled(state, at), state)
         judged = _judged(program, judged, at, tolerance, max_iterations)
         running = judged.outcome.status == _RUNNING
         stepped = jax.lax.cond(anywhere(running), lambda: _advanced(program, judged, at), lambda: judged)
-        return select(running, stepped, judged)
+        nudged = state.outcome._replace(x=_nudged(program, at.x), iterations=jnp.int32(1))
+        awkward = (
+            (state.outcome.iterations == 0)
+            & (judged.outcome.status != Status.SUCCESS)
+            & _is_singular(program, at)
+        )
+        return select(
+            awkward & (max_iterations > 0), state._replace(outcome=nudged), select(running, stepped, judged)
+        )
 
     # A vanishing step moves the start into the regularizer's set and no further.
     x = program.prox(x0, program.epsilon**2)
@@ -95,6 +79,19 @@ def solve(program: Program, x0: Array, tolerance: Scalar, max_iterations: Scalar
     units = _Units(zero, zero, zeros)
     start = _State(outcome, units, zeros, zero, length(x), zero + jnp.inf, zero, zero, count)
     return jax.lax.while_loop(lambda state: state.outcome.status == _RUNNING, iterate, start).outcome
+
+
+def _is_singular(program: Program, at: Expansion) -> Array:
+    """Says whether derivatives give no lead, as at 0 for ‖x‖ ≤ 1 (they are NaN) or ‖x‖² = 1 (they vanish)."""
+    flat = jnp.any((at.slopes == 0) & (program.clip(at.constraints) != 0))
+    defined = jnp.isfinite(at.value + jnp.sum(at.constraints))
+    return defined & (flat | ~jnp.isfinite(jnp.sum(at.gradient) + at.curvature))
+
+
+def _nudged(program: Program, x: Array) -> Array:
+    """Moves each coordinate up by a different small amount, so that no symmetry survives."""
+    offsets = 0.01 * length(x) * (2 + jnp.cos(jnp.arange(x.size, dtype=x.dtype)))
+    return program.prox(x + offsets, program.epsilon**2)
 
 
 def _span(x: Array) -> Array:
@@ -110,9 +107,11 @@ def _sizes(at: Expansion) -> Array:
 def _scaled(state: _State, at: Expansion) -> _State:
     """Sets the units and the first penalty from the derivatives at the start."""
     reach, sizes = length(at.x), _sizes(at)
+    sizes = jnp.where(sizes > 0, sizes, 1)
+    slopes = jnp.where(at.slopes > 0, at.slopes, jnp.minimum(sizes, 1))
     gradient = largest(at.gradient) + at.curvature * reach
-    units = _Units(reach, jnp.where(gradient > 0, gradient, 1), jnp.where(sizes > 0, sizes, 1))
-    outcome = state.outcome._replace(sizes=units.sizes)
+    units = _Units(reach, jnp.where(gradient > 0, gradient, 1), slopes)
+    outcome = state.outcome._replace(sizes=sizes)
     return state._replace(outcome=outcome, units=units, penalty=2 * units.gradient / reach)
 
 
@@ -127,16 +126,19 @@ def _judged(program: Program, state: _State, at: Expansion, tolerance: Scalar, l
     gradient = at.gradient + at.transposed_jacobian(multipliers)
     report = residuals(program, x, at.constraints, multipliers, gradient, reach / force)
 
-    def within(rounding: Scalar) -> tuple[Array, KKT]:
+    def within(rounding: float) -> tuple[Array, KKT]:
         """Tests against the tolerance, plus what a relative error of `rounding` does to each residual."""
         blur = rounding * at.slopes * jnp.linalg.norm(x)
-        allowed = tolerance * jnp.minimum(1, units.sizes) + blur
+        allowed = tolerance * jnp.minimum(1, units.slopes) + blur
         terms = (
             at.curvature * largest(x) + jnp.sqrt(at.curvature * jnp.abs(at.value)) + dot(weights, at.slopes)
         )
         slackness = tolerance * force + largest(weights * allowed)
         limits = KKT(
-            largest(allowed), jnp.zeros_like(force), slackness, tolerance * force + rounding * (terms + force)
+            largest(allowed),
+            jnp.zeros_like(force),
+            slackness,
+            tolerance * force + (rounding and rounding * (terms + force)),
         )
         return jnp.all(violations <= allowed) & jnp.all(jnp.stack(report) <= jnp.stack(limits)), limits
 
@@ -144,7 +146,7 @@ def _judged(program: Program, state: _State, at: Expansion, tolerance: Scalar, l
     resting = jnp.where(at_floor & (state.moved <= 1e-3 * reach), state.resting + 1, 0)
 
     # Multipliers that dwarf the objective and still leave a violation cancel each other: Farkas' certificate.
-    pressure = dot(weights, jnp.maximum(units.sizes, at.slopes))
+    pressure = dot(weights, jnp.maximum(units.slopes, at.slopes))
     short = 1 / (at.curvature + state.penalty + force / reach)
     imbalance = jnp.linalg.norm(gradient + subgradient(program, x - short * gradient, short))
     objective = 1e5 * jnp.maximum(force, units.gradient)
@@ -163,7 +165,7 @@ def _judged(program: Program, state: _State, at: Expansion, tolerance: Scalar, l
         (state.outcome.iterations >= limit, Status.ITERATION_LIMIT),
         (infeasible, Status.INFEASIBLE),
         (exact | (resting >= _PATIENCE), Status.SUCCESS),
-        (~finite, Status.NOT_FINITE),
+        (~finite | ~(exact | jnp.isfinite(at.curvature)), Status.NOT_FINITE),
         (feasible & (fell | (reach > _FAR * units.length)), Status.UNBOUNDED),
     ]:
         status = jnp.where(condition, jnp.int32(verdict), status)
@@ -179,9 +181,7 @@ def _anchored(program: Program, state: _State, at: Expansion) -> _State:
     shift = jnp.linalg.norm((outcome.multipliers - state.anchors) * outcome.sizes)
     violation = shift / state.penalty
     accurate = state.imbalance <= jnp.where(violation < 0.9 * state.violation, 0.1, 0.01) * shift
-    settled = (accurate | (outcome.kkt.stationarity <= outcome.tolerance.stationarity)) & (
-        outcome.iterations > 0
-    )
+    stationary = outcome.kkt.stationarity <= outcome.tolerance.stationarity
     # A stiffer penalty speeds the multipliers up and slows Newton's method down, so it grows only while
     # feasibility, in the units of a gradient, lags behind stationarity.
     slow = (violation > 0.1 * state.violation) & (outcome.kkt.feasibility > outcome.tolerance.feasibility)
@@ -192,7 +192,7 @@ def _anchored(program: Program, state: _State, at: Expansion) -> _State:
         penalty=state.penalty * jnp.where(slow & lagging, 5, 1),
         violation=violation,
     )
-    return select(settled, moved, state)
+    return select((accurate | stationary) & (shift > 0), moved, state)
 
 
 def _advanced(program: Program, state: _State, at: Expansion) -> _State:
@@ -206,14 +206,9 @@ def _advanced(program: Program, state: _State, at: Expansion) -> _State:
     # Under too weak a penalty the merit can fall without end, away from the feasible set.
     distance, was = (largest(program.clip(c) / sizes) for c in (step.constraints, at.constraints))
     strayed = distance > jnp.maximum(1.5 * was, 0.5 * _span(at.x))
-    x = jnp.where(strayed, at.x, step.x)
-    # A violated constraint with no slope, as ‖x‖ = 1 has at 0, gives a step no reason to leave the start.
-    flat = (outcome.iterations == 0) & jnp.any((at.slopes == 0) & (program.clip(at.constraints) != 0))
-    stuck = flat & jnp.all(x == at.x)
-    nudge = 0.01 * length(x) * jnp.cos(jnp.arange(x.size, dtype=x.dtype))
     return state._replace(
         outcome=outcome._replace(
-            x=jnp.where(stuck, program.prox(x + nudge, program.epsilon**2), x),
+            x=jnp.where(strayed, at.x, step.x),
             multipliers=jnp.where(strayed, outcome.multipliers, step.multipliers),
             status=jnp.where(step.blocked, jnp.int32(Status.NOT_FINITE), outcome.status),
             iterations=outcome.iterations + 1,
