@@ -11,7 +11,7 @@ from regrew.prox import arguments, solvers
 from regrew.prox.entrywise import clip
 from regrew.prox.regularizer import Regularizer, rowwise
 from regrew.prox.terms import Axis, Rule
-from regrew.prox.thresholds import row_sum
+from regrew.prox.thresholds import is_positive, row_sum
 
 # Each round gains the dtype's digits, so this many cover float64's whole range.
 _ROUNDS = 24
@@ -23,57 +23,74 @@ class _Budget(NamedTuple):
     weights: Array
     total: Array
 
-    def excess(self, x: Array) -> Array:
-        return row_sum(self.weights * clip(x, self.low, self.high)) - self.total
+    def spending(self, x: Array) -> Array:
+        # Written as a minimum of a maximum, it would become a clamp, which XLA does not fuse into a sum.
+        return self.weights * -jnp.maximum(-jnp.maximum(x, self.low), -self.high)
 
-    def level(self, x: Array, at_low: Array, at_high: Array) -> tuple[Array, Array]:
-        """Returns the τ that spends the budget if just these entries are on bounds, and whether any is free."""
-        pinned = jnp.where(at_low, self.low, jnp.where(at_high, self.high, x))
-        slope = row_sum(jnp.where(at_low | at_high, 0, self.weights**2))
-        return solvers.divide(row_sum(self.weights * pinned) - self.total, slope), slope > 0
+    def slope(self, x: Array) -> Array:
+        """Returns how fast the spending falls as x moves against the weights."""
+        return row_sum(self.weights**2 * is_positive(jnp.minimum(x + -self.low, self.high - x)))
 
 
-def _level(x: Array, budget: _Budget) -> Array:
-    """Variable fixing: solve as if all entries were free, and pin those that the bracket on τ has decided."""
-    low, high, weights, _ = budget
+class _Search(NamedTuple):
+    level: Array
+    left: Array
+    right: Array
+    stride: Array  # the last step
+    goal: Array  # the excess below which that step counts as progress
+    moving: Array
 
-    def advance(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        level, left, right, moving = carry
-        excess = budget.excess(x - level * weights)
-        left, right = jnp.where(excess >= 0, level, left), jnp.where(excess <= 0, level, right)
-        ends = x - left * weights, x - right * weights
-        new, any_free = budget.level(x, jnp.maximum(*ends) <= low, jnp.minimum(*ends) >= high)
-        new = jnp.where(moving & any_free, jnp.clip(new, left, right), level)
-        return new, left, right, moving & (left < new) & (new < right)
 
-    none = jnp.zeros(x.shape, bool)
-    start, moving = budget.level(x, none, none)
-    wide = jnp.full_like(start, jnp.inf)
-    return jax.lax.while_loop(lambda carry: carry[3].any(), advance, (start, -wide, wide, moving))[0]
+def _level(x: Array, budget: _Budget, tolerance: Array, moving: Array) -> Array:
+    """Finds τ by Newton's method. Where that is slow, it doubles its stride to bracket τ, and then bisects."""
+    steepest = row_sum(jnp.broadcast_to(budget.weights**2, (*jnp.shape(budget.weights)[:-1], x.shape[-1])))
+
+    def advance(search: _Search) -> _Search:
+        level, left, right, stride, goal, moving = search
+        excess = row_sum(budget.spending(x - level * budget.weights)) - budget.total
+        slope = budget.slope(x + -level * budget.weights)
+        left, right = jnp.where(excess > 0, level, left), jnp.where(excess < 0, level, right)
+        step = excess / jnp.where(slope > 0, slope, steepest)
+        newton = (jnp.abs(excess) < goal) & (slope > 0) & (left <= level + step) & (level + step <= right)
+        bracketed = jnp.isfinite(left) & jnp.isfinite(right)
+        stretch = jnp.sign(excess) * jnp.maximum(jnp.abs(step), 2 * jnp.abs(stride))
+        new = jnp.where(newton, level + step, jnp.where(bracketed, left / 2 + right / 2, level + stretch))
+        goal = jnp.where(newton, jnp.abs(excess) / 4, jnp.where(bracketed, jnp.inf, 0))
+        moving &= jnp.abs(excess) > tolerance
+        new = jnp.where(moving, new, level)
+        return _Search(new, left, right, new - level, goal, moving & (left < new) & (new < right))
+
+    zero = jnp.zeros_like(tolerance)
+    start = _Search(zero, zero - jnp.inf, zero + jnp.inf, zero, zero + jnp.inf, moving)
+    return jax.lax.while_loop(lambda search: search.moving.any(), advance, start).level
 
 
 def _unclipped(x: Array, budget: _Budget, settled: Array) -> Array:
-    """Returns x − τw, or NaN if the set is empty. Where x is huge τ has too few digits, and it is redone."""
+    """Returns x − τw, or NaN if the set is empty. If τ has too few digits for that, the rest is found anew."""
 
     def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        x, done, count = carry
-        x = jnp.where(done, x, x - _level(x, budget) * budget.weights)
-        size = row_sum(jnp.abs(budget.weights * clip(x, budget.low, budget.high)))
-        return x, done | (jnp.abs(budget.excess(x)) <= 4 * solvers.tolerance(x.dtype) * size), count + 1
+        x, moving, count = carry
+        size = row_sum(jnp.abs(budget.spending(x)))
+        level = _level(x, budget, solvers.tolerance(x.dtype) * (size + jnp.abs(budget.total)), moving)
+        level = jnp.where(jnp.isfinite(level), level, jnp.nan)
+        return x - level * budget.weights, jnp.abs(level) > 0, count + 1
 
-    x, done, _ = jax.lax.while_loop(
-        lambda carry: ~carry[1].all() & (carry[2] < _ROUNDS), advance, (x, settled, 0)
+    x, moving, _ = jax.lax.while_loop(
+        lambda carry: carry[1].any() & (carry[2] < _ROUNDS), advance, (x, ~settled, 0)
     )
-    return jnp.where(done, x, jnp.nan)
+    return jnp.where(moving, jnp.nan, x)
 
 
 def _project(x: Array, low: Array, high: Array, weights: Array, total: Array, at_most: bool) -> Array:
     def formula(solution: Array, x: Array, budget: _Budget, settled: Array) -> Array:
-        level, _ = budget.level(x, solution < budget.low, solution > budget.high)
-        return x - jnp.where(settled, 0, level) * budget.weights
+        low, high, weights, total = budget
+        pinned = jnp.where(solution < low, low, jnp.where(solution > high, high, x))
+        slope = row_sum(weights**2 * ((low <= solution) & (solution <= high)))
+        level = solvers.divide(row_sum(weights * pinned) - total, slope)
+        return x - jnp.where(settled, 0, level) * weights
 
     budget = _Budget(low, high, weights, total)
-    settled = budget.excess(x) <= 0 if at_most else jnp.zeros((*x.shape[:-1], 1), bool)
+    settled = row_sum(budget.spending(x)) <= total if at_most else jnp.zeros((*x.shape[:-1], 1), bool)
     return clip(solvers.implicit(_unclipped, formula, x, budget, settled), low, high)
 
 

@@ -12,8 +12,7 @@ import numpy as np
 
 from regrew.core import checks
 from regrew.core.types import Array, Scalar, Tree
-from regrew.prox import arguments
-from regrew.prox.norms import norm
+from regrew.prox import arguments, solvers
 from regrew.prox.regularizer import Regularizer, rowwise
 from regrew.prox.terms import Axis, Rule
 from regrew.prox.thresholds import row_sum
@@ -23,10 +22,9 @@ _ROUNDING = 1e-6
 
 
 def _project_plane(x: Array, normal: Array, offset: Array, one_sided: bool) -> Array:
-    normal = jnp.broadcast_to(normal, x.shape)
-    size = norm(normal)
-    distance = (row_sum(normal * x) - offset) / size
-    return x - normal * ((jax.nn.relu(distance) if one_sided else distance) / size)
+    square = row_sum(jnp.broadcast_to(normal**2, (*normal.shape[:-1], x.shape[-1])))
+    excess = row_sum(normal * x) - offset
+    return x - normal * ((jnp.maximum(excess, 0) if one_sided else excess) / square)
 
 
 _HYPERPLANE = Rule("hyperplane", functools.partial(_project_plane, one_sided=False))
@@ -35,10 +33,15 @@ _HALFSPACE = Rule("halfspace", functools.partial(_project_plane, one_sided=True)
 
 def _plane(rule: Rule, normal: Tree, offset: Scalar, axis: Axis) -> Regularizer:
     normal = arguments.finite("normal", normal)
-    if not checks.is_traced(normal) and not any(np.any(np.asarray(leaf)) for leaf in jax.tree.leaves(normal)):
-        raise ValueError("normal must not be zero: the set would be empty, or everything")
     offset = arguments.single("offset", arguments.finite("offset", offset))
-    return rowwise(rule, axis, {"normal": normal}, offset=offset)
+    # Scaled to entries of at most 1, its square neither overflows nor vanishes.
+    if checks.is_traced(normal):
+        size = jax.lax.stop_gradient(solvers.largest(normal))
+    elif not (size := max(float(np.abs(leaf).max(initial=0)) for leaf in jax.tree.leaves(normal))):
+        raise ValueError("normal must not be zero: the set would be empty, or everything")
+    return rowwise(
+        rule, axis, {"normal": jax.tree.map(lambda leaf: leaf / size, normal)}, offset=offset / size
+    )
 
 
 def hyperplane(normal: Tree, offset: Scalar, axis: Axis = None) -> Regularizer:

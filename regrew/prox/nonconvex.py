@@ -12,8 +12,8 @@ from regrew.prox.entrywise import soft_threshold
 from regrew.prox.regularizer import Regularizer, entrywise, rowwise
 from regrew.prox.terms import Axis, Rule
 
-# Up to this length, comparing all pairs in one kernel is less work than a search.
-_SHORT_ROW = 32
+# Up to this length, a partial sort is less work than bisection's twenty or so passes.
+_SHORT_ROW = 2048
 
 _L0 = Rule(
     "l0",
@@ -106,17 +106,19 @@ def _keep_largest(x: Array, k: int) -> Array:
     n = x.shape[-1]
     if k == 0 or k >= n:
         return x if k else jnp.zeros_like(x)
-    # Non-negative floats are ordered as their bits are, with NaN last.
-    integer = jnp.dtype(f"uint{8 * x.dtype.itemsize}")
-    sizes = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(jnp.abs(x)), integer)
-    earliness = jnp.arange(n, dtype=integer)[::-1]
+    sizes = jax.lax.stop_gradient(jnp.abs(x))
     if n <= _SHORT_ROW:
-        beaten = sum(
-            (sizes[..., i : i + 1] + (i < jnp.arange(n)) > sizes).astype(jnp.int32) for i in range(n)
-        )
-        return jnp.where(beaten < k, x, 0)
+        top, places = jax.lax.top_k(jnp.where(jnp.isnan(sizes), jnp.inf, sizes), k)
+        least = top.min(-1, keepdims=True)
+        last = jnp.where(top == least, places, 0).max(-1, keepdims=True)
+        return jnp.where((sizes < least) | ((sizes == least) & (jnp.arange(n) > last)), 0, x)
+    # Non-negative floats are ordered as their bits are, with NaN last.
+    sizes = jax.lax.bitcast_convert_type(sizes, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+    earliness = jnp.arange(n, dtype=sizes.dtype)[::-1]
     high = sizes.max(-1, keepdims=True) + 1
-    size, count = _largest_with(k, lambda least: sizes >= least, jnp.full(high.shape, n, jnp.int32), high)
+    # Floats are summed faster than integers, and count exactly up to 2²⁴.
+    count = jnp.full(high.shape, n, jnp.float32 if n <= 2**24 else jnp.int32)
+    size, count = _largest_with(k, lambda least: sizes >= least, count, high)
 
     def kept(least: Array) -> Array:
         return (sizes > size) | ((sizes == size) & (earliness >= least))

@@ -66,7 +66,8 @@ def norm(x: Array, groups: _Groups = _ROWS) -> Array:
             return peak * jnp.sqrt(groups.sum(solvers.divide(x, groups.spread(peak)) ** 2))
 
         info, squares = jnp.finfo(x.dtype), groups.sum(x * x)
-        lost = jnp.any((squares > info.max) | (squares < info.tiny / info.eps**2))
+        # One sum finds both troubles: an overflow makes it NaN, and an underflow at least 1.
+        lost = ~(jnp.sum(0 * squares + info.tiny / info.eps**2 / squares) < 1)
         return jax.lax.cond(anywhere(lost), rescaled, lambda: jnp.sqrt(squares))
 
     def formula(size: Array, x: Array, groups: _Groups) -> Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
+from regrew.core.control import select
 from regrew.core.types import Array, Scalar
 from regrew.prox import arguments, solvers
 from regrew.prox.entrywise import l1
@@ -31,22 +32,28 @@ def _mean_over_runs(pooled: Array, x: Array) -> Array:
 
 
 def _pool_violators(x: Array) -> Array:
-    """Returns the nearest non-decreasing vector. A block's mean and size are kept at its last index."""
+    """Returns the nearest non-decreasing vector. A block's mean and size are kept at its last index.
+
+    Each mean carries what rounding took from it, or it would drift over a long block.
+    """
 
     def pool(carry: Any) -> Any:
-        means, sizes, end, mean, size = carry
-        means, sizes = _write(means, mean, end), _write(sizes, size, end)
-        before, count = _read(means, end - size), _read(sizes, end - size)
-        merge = (size <= end) & (before > mean)
-        merged = before + (mean - before) * (size.astype(x.dtype) / (size + count).astype(x.dtype))
-        mean, size = jnp.where(merge, merged, _read(x, end + 1)), jnp.where(merge, size + count, 1)
-        return means, sizes, jnp.where(merge, end, end + 1), mean, size
+        means, rests, sizes, end, mean, rest, size = carry
+        means, rests, sizes = _write(means, mean, end), _write(rests, rest, end), _write(sizes, size, end)
+        before, before_rest, count = (_read(array, end - size) for array in (means, rests, sizes))
+        merge, is_longer = (size <= end) & (before > mean), size > count
+        share = jnp.where(is_longer, -count, size).astype(x.dtype) / (size + count).astype(x.dtype)
+        anchor = jnp.where(is_longer, mean, before)
+        change = jnp.where(is_longer, rest, before_rest) + (mean - before + rest - before_rest) * share
+        merged = (end, anchor + change, change - (anchor + change - anchor), size + count)
+        return means, rests, sizes, *select(merge, merged, (end + 1, _read(x, end + 1), 0, 1))
 
-    start = (jnp.zeros_like(x), jnp.zeros(x.shape, jnp.int32), jnp.int32(0), x[0], jnp.int32(1))
-    means, sizes, *_ = jax.lax.while_loop(lambda carry: carry[2] < len(x), pool, start)
+    zeros, sizes = jnp.zeros_like(x), jnp.zeros(x.shape, jnp.int32)
+    start = (zeros, zeros, sizes, sizes[0], x[0], zeros[0], jnp.int32(1))
+    means, _, sizes, *_ = jax.lax.while_loop(lambda carry: carry[3] < len(x), pool, start)
 
     def fill(carry: Any, block: Any) -> Any:
-        mean, left = (jnp.where(carry[1] == 0, new, old) for new, old in zip(block, carry, strict=True))
+        mean, left = select(carry[1] == 0, block, carry)
         return (mean, left - 1), mean
 
     return jax.lax.scan(fill, (x[0], jnp.int32(0)), (means, sizes), reverse=True)[1]
@@ -94,48 +101,57 @@ def sorted_l1(weights: Any, axis: Axis = None) -> Regularizer:
     return rowwise(_SORTED_L1, axis, weights=weights)
 
 
+def _running_sums(x: Array) -> tuple[Array, Array]:
+    """Returns the sums of the first 0 to n entries, each as two floats, so that differences keep their digits."""
+
+    def add(total: Any, entry: Array) -> Any:
+        rounded = total[0] + entry
+        taken = rounded - total[0]
+        rest = (total[0] - (rounded - taken)) + (entry - taken) + total[1]
+        return (rounded + rest, rest - ((rounded + rest) - rounded)), total
+
+    return jax.lax.scan(add, (jnp.zeros((), x.dtype),) * 2, jnp.pad(x, (0, 1)))[1]
+
+
 def _denoise(x: Array, strength: Array) -> Array:
     """Returns the prox of total variation, by Johnson's dynamic program.
 
-    Given the next entry, the best value of each entry is that one clipped to an interval. The interval's ends
-    are roots of a piecewise linear function, whose knots are kept in a deque. Even turns find the lower end
-    from the left, and odd turns the upper end from the right; the knots that they pass are dropped.
+    Given the next entry, the best value of entry k is that one clipped to an interval. Turn 2k + 2 finds its
+    lower end, and the next turn its upper end, as roots of a piecewise linear function. Its pieces lie in a
+    deque, each named by the turn that made it. A turn walks inward from its own side, dropping what it passes.
     """
     n = len(x)
     # Beyond this the result is constant, and a larger strength would only cost digits.
     strength = jnp.minimum(strength, n * (x.max() - x.min()))
-    first = jnp.stack([x[0] - strength, x[0] + strength])
-    starts = jnp.repeat(x.at[-1].add(strength), 2)
+    sums, rests = _running_sums(x)
+    rests = rests.at[0].add(strength).at[n].add(strength)  # No jump is charged before or after the sequence.
 
     def search(carry: Any) -> Any:
-        knots, bends, ends, turn, near, far, root, slope = carry
-        odd = turn & 1
-        inward = 1 - 2 * odd
-        knots, bends = _write(knots, root, near - inward), _write(bends, inward * slope, near - inward)
-        knot, passed = _read(knots, near), slope + inward * _read(bends, near)
-        drop = (inward * (far - near) >= odd) & jnp.where(odd, knot > root, knot < root)
-        moved = knot + (root - knot) * (slope.astype(x.dtype) / passed.astype(x.dtype))
-        dropped = (turn, near + inward, far, moved, passed)
-        finished = (turn + 1, far, near - inward, _read(starts, turn + 1), 1)
-        rest = (jnp.where(drop, a, b) for a, b in zip(dropped, finished, strict=True))
-        return knots, bends, _write(ends, root, turn), *rest
+        pieces, knots, ends, turn, near, far = carry
+        upper = turn & 1
+        inward = 1 - 2 * upper
+        pieces = _write(pieces, turn, near - inward)
+        piece = _read(pieces, near)
+        last, first = turn >> 1, piece >> 1
+        jumps = (upper - (piece & 1)).astype(x.dtype) * (2 * strength)
+        total = (_read(sums, last) - _read(sums, first)) + (_read(rests, last) - _read(rests, first) + jumps)
+        root = total / (last - first).astype(x.dtype)
+        knots = _write(knots, root, near - 1 + upper)  # Knot i lies between pieces i and i + 1.
+        knot = _read(knots, near - upper)
+        drop = (inward * (far - near) > upper) & jnp.where(upper, knot > root, knot < root)
+        places = select(drop, (turn, near + inward, far), (turn + 1, far, near - inward))
+        return pieces, knots, _write(ends, root, turn), *places
 
-    knots, bends = jnp.pad(first, n), jnp.pad(jnp.array([1, -1], jnp.int32), n)
-    start = (
-        knots,
-        bends,
-        jnp.pad(first, (0, 2 * n - 2)),
-        *map(jnp.int32, (2, n, n + 1)),
-        starts[2],
-        jnp.int32(1),
-    )
-    ends = jax.lax.while_loop(lambda carry: carry[3] < 2 * n - 1, search, start)[2]
+    unset = jnp.full(2 * n + 2, jnp.inf, x.dtype)
+    start = (jnp.zeros(2 * n + 2, jnp.int32), unset, unset, *map(jnp.int32, (2, n, n)))
+    ends = jax.lax.while_loop(lambda carry: carry[3] <= 2 * n, search, start)[2]
 
-    def follow(after: Array, interval: Array) -> tuple[Array, Array]:
-        entry = jnp.clip(after, interval[0], interval[1])
-        return entry, entry
+    def follow(after: Any, _: None) -> tuple[Any, Array]:
+        turn, entry = after
+        entry = jnp.clip(entry, _read(ends, turn), _read(ends, turn + 1))
+        return (turn - 2, entry), entry
 
-    return jax.lax.scan(follow, ends[-2], ends.at[-1].set(ends[-2]).reshape(n, 2), reverse=True)[1]
+    return jax.lax.scan(follow, (2 * n, ends[2 * n]), length=n, reverse=True)[1]
 
 
 def _variation_prox(x: Array, step: Array, strength: Array) -> Array:

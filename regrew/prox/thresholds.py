@@ -14,32 +14,40 @@ def row_sum(x: Array) -> Array:
     return jnp.sum(x, axis=-1, keepdims=True)
 
 
-def _newton(level: Array, x: Array, total: Array, weights: Array | None) -> tuple[Array, Array]:
-    """Returns the threshold if the entries that reach `level` were the ones kept, and their weight."""
-    kept = x >= (level if weights is None else weights * level)
-    count = row_sum(kept.astype(x.dtype) if weights is None else jnp.where(kept, weights, 0))
-    return solvers.divide(row_sum(jnp.where(kept, x, 0)) - total, count, level), count
+def is_positive(x: Array) -> Array:
+    """Returns 1.0 where x > 0, else 0.0, in a form that XLA fuses into a sum on a CPU.
+
+    It fuses arithmetic there, but no comparison, and nothing that two sums share, not even a broadcast scalar.
+    Hence −0.0 here, and the opposite signs of τ in sums that run side by side.
+    """
+    return jnp.minimum(jnp.maximum(x, -0.0) * jnp.finfo(x.dtype).max, 1)
 
 
-def _threshold(start: Array, x: Array, total: Array, weights: Array | None = None) -> Array:
+def _threshold(start: Array, x: Array, total: Array, weights: Array | float = 1.0) -> Array:
     """Returns the τ at which Σ max(x − weights·τ, 0) = total, or `start` if that is higher.
 
     The sum is convex and piecewise linear in τ, so Newton's steps from below only ever drop entries, and end
     exactly when none drops (Michelot's algorithm).
     """
 
-    def solve(start: Array, *problem: Array) -> Array:
+    def solve(start: Array, x: Array, total: Array, weights: Array) -> Array:
         def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             level, previous, _ = carry
-            new, count = _newton(level, *problem)
-            return jnp.maximum(new, level), count, jnp.any((new > level) & (count < previous))
+            excess = row_sum(jnp.maximum(x - weights * level, 0)) - total
+            slope = row_sum(weights * is_positive(x + weights * -level))
+            new = jnp.maximum(level + solvers.divide(excess, slope), level)
+            return new, slope, jnp.any((new > level) & (slope < previous))
 
         first = (start, jnp.full_like(start, jnp.inf), jnp.array(True))
         return jax.lax.while_loop(lambda carry: carry[2], advance, first)[0]
 
-    return solvers.implicit(
-        solve, lambda level, _, *problem: _newton(level, *problem)[0], start, x, total, weights
-    )
+    def formula(level: Array, _: Array, x: Array, total: Array, weights: Array) -> Array:
+        kept = x >= weights * level
+        return solvers.divide(
+            row_sum(jnp.where(kept, x, 0)) - total, row_sum(kept * jnp.asarray(weights, x.dtype))
+        )
+
+    return solvers.implicit(solve, formula, start, x, total, weights)
 
 
 def _offset_and_start(x: Array, total: Array) -> tuple[Array, Array]:

@@ -21,7 +21,6 @@ Factory = Callable[[Any], optax.GradientTransformation]
 
 # After an optimizer that normalizes, the carried subgradient is an average, so that it holds little noise.
 _TRACKING_RATE = 0.03
-_MOMENT_DECAY = 0.99
 _EPSILON = 1e-8
 
 
@@ -81,7 +80,7 @@ def proximal(regularizer: Regularizer | None, learning_rate: Rate, optimizer: Fa
                 lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), pick(wide_leaves(params), bound.paths)
             )
 
-        return state._replace(subgradient=zeros(), moment=zeros() if _normalizes(state.inner) else None)
+        return state._replace(subgradient=zeros(), moment=zeros() if _memory(state.inner) else None)
 
     def update(
         updates: Tree, state: ProximalState, params: Params = None, **extra: Any
@@ -106,11 +105,11 @@ def proximal(regularizer: Regularizer | None, learning_rate: Rate, optimizer: Fa
 
 
 def _metric_step(regularizer: Sum, point: Leaves, moves: Leaves, rate: Any, scales: Leaves) -> Leaves:
-    floored = _floored(regularizer, point, rate, scales)
+    inverses = each(lambda scale: 1 / scale, _floored(regularizer, point, rate, scales))
     moved = each(
-        lambda x, move, scale, floor: _moved(x, move * (scale / floor)), point, moves, scales, floored
+        lambda x, move, scale, inverse: _moved(x, move * scale * inverse), point, moves, scales, inverses
     )
-    return regularizer.prox(moved, each(lambda scale, x: (rate / scale).astype(x.dtype), floored, point))
+    return regularizer.prox(moved, each(lambda inverse, x: (rate * inverse).astype(x.dtype), inverses, point))
 
 
 def _carried_step(
@@ -118,9 +117,9 @@ def _carried_step(
 ) -> tuple[Leaves, ProximalState]:
     assert state.subgradient is not None
     steps, tracking = same_step(rate, point), 1.0
-    if state.moment is not None:
+    if state.moment is not None and (decay := _memory(state.inner)):
         # The optimizer divides by the gradient's size, so the step for G must too.
-        weight = (1 - _MOMENT_DECAY) / (1 - _MOMENT_DECAY ** state.count.astype(jnp.float32))
+        weight = (1 - decay) / (1 - decay ** state.count.astype(jnp.float32))
         moment = each(lambda old, g: old + weight * (g.astype(old.dtype) ** 2 - old), state.moment, gradient)
         scales = _floored(regularizer, point, rate, each(lambda square: _root(square) + _EPSILON, moment))
         steps = each(jnp.divide, steps, _admissible(regularizer, scales))
@@ -198,11 +197,13 @@ def _adam_scales(state: Any, b2: float, eps: float, eps_root: float) -> Leaves:
     return each(lambda square: jnp.sqrt(square + eps_root) + eps, flatten(moments))
 
 
-def _normalizes(state: optax.OptState) -> bool:
-    """Says whether the size of an optimizer's updates is free of the gradient's."""
+def _memory(state: optax.OptState) -> float | None:
+    """Returns about how slowly an optimizer forgets the gradient's size, or None if it does not divide by it."""
 
-    def is_sign_or_moment(node: Any) -> bool:
+    def decay(node: Any) -> float:
         fields = set(getattr(node, "_fields", ()))
-        return isinstance(node, optax.ScaleByLionState) or bool(fields & {"nu", "sum_of_squares", "v_row"})
+        if fields >= {"mu", "nu"} or fields & {"sum_of_squares", "v_row"}:  # Adam's kin, Adagrad, Adafactor
+            return 0.999
+        return 0.99 if "nu" in fields or isinstance(node, optax.ScaleByLionState) else 0
 
-    return any(map(is_sign_or_moment, jax.tree.leaves(state, is_leaf=is_sign_or_moment)))
+    return max(map(decay, jax.tree.leaves(state, is_leaf=lambda node: decay(node) > 0)), default=0) or None
