@@ -94,7 +94,8 @@ class Tabular:
         dtype = jnp.float32 if single else jnp.result_type(float)
         self.kernel = Kernel(jnp.asarray(distributions(name, table), dtype), next_states)
         self.rewards = jnp.asarray(rewards, dtype)
-        self.discount, self.stopping = jnp.asarray(discount, dtype), jnp.asarray(1.0 - discount, dtype)
+        # A fixed discount stays in NumPy, so that it can set an episode's length inside `jit`.
+        self.discount, self.stopping = discount.astype(dtype), jnp.asarray(1.0 - discount, dtype)
         self.initial = jnp.asarray(distributions("initial", initial), dtype)
 
     @property

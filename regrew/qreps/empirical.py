@@ -32,8 +32,8 @@ class Batch(NamedTuple):
 def sample_weights(errors: Any, eta: Scalar) -> Array:
     """Returns z ∝ exp(ηΔ̂), the sampler's best reply to the Bellman errors Δ̂.
 
-    >>> print(sample_weights([1000, 1001], eta=1).round(3))
-    [0.269 0.731]
+    >>> print(f"{sample_weights([1000, 1001], eta=1)[1]:.3f}")
+    0.731
     """
     checks.positive("eta", eta)
     errors = checks.floating(errors)

@@ -161,10 +161,12 @@ class _Rounds:
         # Between one reward and a whole return: Adam's steps must reach the second and resolve the first.
         unit = largest / jnp.sqrt(1 - discount)
         critic, untrained = state.critic
+        # The new policy is fitted under the new observation statistics, or their change would move it too.
+        following = params if report.statistics is None else params._replace(statistics=report.statistics)
         model = networks.pure(_network(problem, actions.n))
 
-        def log_policy(weights: Tree, obs: Tree) -> Array:
-            _, distribution = problem.runner.policy(params._replace(weights=weights), None, obs)
+        def log_policy(params: PolicyParams, obs: Tree) -> Array:
+            _, distribution = problem.runner.policy(params, None, obs)
             return jnp.maximum(
                 jax.vmap(distribution.log_prob)(actions.start + jnp.arange(actions.n)), LOG_ZERO
             )
@@ -175,11 +177,13 @@ class _Rounds:
             )
 
         learner = Learner(
-            log_policy=self._by_row(log_policy),
+            log_policy=self._by_row(
+                lambda weights, obs: log_policy(following._replace(weights=weights), obs)
+            ),
             value=self._by_row(value),
             fitted=self._by_row(lambda weights, obs: model.apply(weights, {}, self._features(moments, obs))),
             data=data,
-            log_prior=self._by_row(log_policy)(params.weights, data.obs),
+            log_prior=self._by_row(log_policy)(params, data.obs),
             discount=discount,
             eta=self.eta,
             alpha=self.alpha,

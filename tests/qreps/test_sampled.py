@@ -1,0 +1,88 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from mdp import models
+from scipy.special import softmax
+
+import regrew as rg
+from regrew import mdp, qreps
+
+
+def trained(problem, method, rounds, **options):
+    return rg.train(method, problem.init(jax.random.key(0)), jax.random.key(1), rounds, **options)
+
+
+def table(run):
+    return softmax(np.asarray(run.params.weights["kernel"]), axis=1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "solver", "expected"),
+    [("visits", "direct", 0.456743), ("visits", "game", 0.456743), ("empirical", "direct", 0.591282)],
+)
+def test_one_round_with_much_data_is_the_exact_one(loss, solver, expected):
+    # Over seeds the chance has a standard deviation of 0.003 or less; the two losses are 45 of them apart.
+    problem = rg.episodes(models.gamble())
+    method = qreps.sampled(problem, 1, 1, loss=loss, solver=solver, batch_size=2000, inner_steps=2000)
+    assert table(trained(problem, method, 1))[0, 1] == pytest.approx(expected, abs=4 * 0.003)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [models.gamble, mdp.river_swim, lambda: mdp.from_gymnasium("FrozenLake-v1", 0.99)],
+    ids=["gamble", "river", "lake"],
+)
+def test_the_defaults_come_within_two_percent_of_the_optimum(make):
+    model = make()
+    problem = rg.episodes(model)
+    policy = table(trained(problem, qreps.sampled(problem), 50))
+    (transitions, rewards), discount = models.tables(model), float(model.discount)
+    best = models.by_policy_iteration(transitions, rewards, discount)
+    assert models.values_of(transitions, rewards, policy, discount)[0] >= 0.98 * best[0]
+
+
+def test_a_fitted_expectation_is_not_lured_by_luck_and_respects_termination():
+    # One decision, with actions numbered from -1: a sure 1, or 5 once in ten.
+    def step(state, action, key):
+        return state, jnp.ones(1), jnp.where(action == -1, 1.0, 5.0 * jax.random.bernoulli(key, 0.1)), True
+
+    problem = rg.episodes(
+        rg.Env(lambda key: (0, jnp.ones(1)), step, rg.spaces.Discrete(2, -1), 3), nn.Dense(2)
+    )
+    run = trained(problem, qreps.sampled(problem, 1, 1, batch_size=256, critic=nn.Dense(1), lookahead=1), 20)
+    assert jnp.exp(problem.policy(run.params, jnp.ones(1)).log_prob(-1)) > 0.9
+    np.testing.assert_array_equal(run.history["env_steps"], 256 * np.arange(1, 21))
+
+
+def test_the_defaults_solve_cartpole():
+    problem = rg.episodes(
+        "CartPole-v1", nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(2)])
+    )
+    run = trained(problem, qreps.sampled(problem), 80, until=lambda metrics: metrics["reward"] >= 475)
+    assert run.status == rg.Status.STOPPED
+
+
+def test_the_state_keeps_its_shapes_so_every_round_costs_the_same(float64):
+    problem = rg.episodes("CartPole-v1", nn.Dense(2))
+    method = qreps.sampled(problem, solver="game")
+    params = jax.eval_shape(problem.init, jax.random.key(0))
+    state = jax.eval_shape(method.init, params)
+    assert jax.eval_shape(lambda *args: rg.step(method, *args, jax.random.key(0))[:2], params, state) == (
+        params,
+        state,
+    )
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        ("Pendulum-v1", {}, "must be Discrete, not continuous"),
+        ("CartPole-v1", {"loss": "visits"}, "numbered states"),
+        ("CartPole-v1", {"alpha": -1}, "alpha must be positive"),
+    ],
+)
+def test_bad_arguments_are_named(env, options, message):
+    with pytest.raises(ValueError, match=message):
+        qreps.sampled(rg.episodes(env), **options)
