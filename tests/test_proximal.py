@@ -234,6 +234,16 @@ def test_frozen_layers_stay_bit_identical():
     assert np.all(result["layers"][1]["kernel"][...] != params["layers"][1]["kernel"][...])
 
 
+def test_eager_steps_compile_their_loops_once():
+    traces = []
+    counted = prox.custom(jnp.sum, lambda x, step: traces.append(None) or x - step)
+    method, params = proximal(counted, 0.1), jnp.ones(3)
+    state = method.init(params)
+    for _ in range(3):
+        _, state = method.update(params, state, params)
+    assert len(traces) == 1
+
+
 def test_no_regularizer_is_the_optimizer_alone():
     results = [
         descend(method, noisy, np.ones(3), 5) for method in (proximal(None, 0.1, optax.adam), optax.adam(0.1))

@@ -42,7 +42,7 @@ class _Search(NamedTuple):
     net: Array
     excess: Array  # (2, n): by how much the positive part's rows and columns exceed 1
     caution: Array  # the damping, for each unit of excess
-    count: Array
+    rounds: Array
 
 
 def _excess(net: Array) -> Array:
@@ -82,9 +82,9 @@ def _net_of_prices(x: Array) -> Array:
         net, shrunk = search.net * growth, shrunk / growth
         goal = jnp.where(shrunk > 1, 0.1, tolerance)
         search = jax.lax.while_loop(
-            lambda search: (solvers.largest(search.excess) > goal) & (search.count < _MAX_ROUNDS),
+            lambda search: (solvers.largest(search.excess) > goal) & (search.rounds < _MAX_ROUNDS),
             _newton_step,
-            _Search(net, _excess(net), jnp.ones((), x.dtype), search.count),
+            _Search(net, _excess(net), jnp.ones((), x.dtype), search.rounds),
         )
         return search, shrunk, jnp.where(shrunk > 1, _GROWTH, 0).astype(x.dtype)
 

@@ -42,7 +42,7 @@ class _Search(NamedTuple):
 
 
 def _level(x: Array, budget: _Budget, tolerance: Array, moving: Array) -> Array:
-    """Finds τ by Newton's method. Where that is slow, it doubles its stride to bracket τ, and then bisects."""
+    """Finds τ by Newton's method. Where that is slow, it doubles its stride to bracket τ, then bisects."""
     steepest = row_sum(jnp.broadcast_to(budget.weights**2, (*jnp.shape(budget.weights)[:-1], x.shape[-1])))
 
     def advance(search: _Search) -> _Search:
@@ -66,7 +66,7 @@ def _level(x: Array, budget: _Budget, tolerance: Array, moving: Array) -> Array:
 
 
 def _unclipped(x: Array, budget: _Budget, settled: Array) -> Array:
-    """Returns x − τw, or NaN if the set is empty. If τ has too few digits for that, the rest is found anew."""
+    """Returns x − τw, or NaN if the set is empty. Where τ lacks the digits, the rest is found anew."""
 
     def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         x, moving, count = carry
@@ -76,7 +76,7 @@ def _unclipped(x: Array, budget: _Budget, settled: Array) -> Array:
         return x - level * budget.weights, jnp.abs(level) > 0, count + 1
 
     x, moving, _ = jax.lax.while_loop(
-        lambda carry: carry[1].any() & (carry[2] < _ROUNDS), advance, (x, ~settled, 0)
+        lambda carry: carry[1].any() & (carry[2] < _ROUNDS), advance, (x, ~settled, jnp.int32(0))
     )
     return jnp.where(moving, jnp.nan, x)
 

@@ -28,10 +28,10 @@ def gradient_mapping(
 
 
 def subdifferential_distance(regularizer: Regularizer | None, params: Params, loss_gradient: Params) -> Array:
-    """Returns dist(0, g + ∂G(θ)) for the gradient g of a loss, at a point θ in G's domain.
+    """Returns dist(0, g + ∂G(θ)) for a loss's gradient g, at a point θ in G's domain.
 
-    It is exact for sums of `l1`, `squared_l2`, `linear` and boxes. Otherwise it is the gradient mapping's norm
-    at a short step, which is good to about half the digits of the dtype.
+    It is exact for sums of `l1`, `squared_l2`, `linear` and boxes. Otherwise it is the gradient mapping's
+    norm at a short step, which is good to about half the digits of the dtype.
     """
     params = as_params(params)
     point, gradient = each(widen, flatten(params)), each(widen, flatten(as_params(loss_gradient)))

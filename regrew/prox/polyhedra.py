@@ -22,14 +22,14 @@ class _Search(NamedTuple):
     dual_rows: Array  # (m, n): the active rows' pseudo-inverse, transposed; zero for the others
     entering: Array  # the violated constraint that is being added
     violated: Array
-    count: Array
+    rounds: Array
 
 
 def _search(x: Array, rows: Array, limits: Array) -> tuple[Array, Array]:
     """Returns the projection, NaN if there is none, and its active constraints. Rows have unit length.
 
     Each round moves toward one violated constraint along those already active, until it holds or an active
-    multiplier reaches zero and that constraint leaves. Active rows stay independent, so redundancy is harmless.
+    multiplier reaches zero and that constraint leaves. Active rows stay independent, whatever A's rank.
     """
     eps, indices = float(jnp.finfo(x.dtype).eps), jnp.arange(len(rows))
 
@@ -68,7 +68,9 @@ def _search(x: Array, rows: Array, limits: Array) -> tuple[Array, Array]:
 
     none = jnp.zeros(len(rows), bool)
     start = _Search(x, jnp.zeros_like(limits), none, jnp.zeros_like(rows), *worst(x, none), jnp.int32(0))
-    end = jax.lax.while_loop(lambda search: search.violated & (search.count < 50 * len(rows)), advance, start)
+    end = jax.lax.while_loop(
+        lambda search: search.violated & (search.rounds < 50 * len(rows)), advance, start
+    )
     return jnp.where(end.violated, jnp.nan, end.point), end.active
 
 

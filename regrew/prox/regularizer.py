@@ -14,7 +14,7 @@ from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar
 from regrew.prox import arguments, leaves
 from regrew.prox.sums import Sum
-from regrew.prox.terms import Atom, Axis, Rule, Scope, Term, static
+from regrew.prox.terms import STATIC, Atom, Axis, Rule, Scope, Term
 from regrew.prox.wrappers import Scaled, Shifted
 
 
@@ -32,7 +32,7 @@ class Regularizer:
     """
 
     terms: tuple[Term, ...]
-    patterns: tuple[tuple[str, ...], ...] = static(((),))
+    patterns: tuple[tuple[str, ...], ...] = dataclasses.field(default=((),), metadata=STATIC)
 
     # Makes `array * regularizer` call __rmul__ rather than broadcast.
     __array_ufunc__ = None

@@ -1,7 +1,7 @@
 """Maps that pool neighbouring entries, exactly and in linear time.
 
-Each is one loop over scalars that writes an array before it reads it. XLA then updates the array in place, and
-on a CPU compiles the whole loop into one kernel.
+Each is one loop over scalars that writes an array before it reads it. XLA then updates the array in place,
+and on a CPU compiles the whole loop into one kernel.
 """
 
 import functools
@@ -102,7 +102,7 @@ def sorted_l1(weights: Any, axis: Axis = None) -> Regularizer:
 
 
 def _running_sums(x: Array) -> tuple[Array, Array]:
-    """Returns the sums of the first 0 to n entries, each as two floats, so that differences keep their digits."""
+    """Returns the sums of the first 0 to n entries, each as two floats, so differences stay exact."""
 
     def add(total: Any, entry: Array) -> Any:
         rounded = total[0] + entry
@@ -118,7 +118,7 @@ def _denoise(x: Array, strength: Array) -> Array:
 
     Given the next entry, the best value of entry k is that one clipped to an interval. Turn 2k + 2 finds its
     lower end, and the next turn its upper end, as roots of a piecewise linear function. Its pieces lie in a
-    deque, each named by the turn that made it. A turn walks inward from its own side, dropping what it passes.
+    deque, each named by the turn that made it. A turn walks in from its side, dropping what it passes.
     """
     n = len(x)
     # Beyond this the result is constant, and a larger strength would only cost digits.

@@ -1,6 +1,6 @@
 """Maps on a matrix's singular values or eigenvalues. Each leaf is a matrix, or a stack of them.
 
-JAX's derivatives of these decompositions are NaN where two values coincide, as at the identity or at low rank.
+JAX's derivatives of these decompositions are NaN where values coincide, as at the identity or at low rank.
 The maps themselves are smooth there, so they are differentiated by divided differences instead.
 """
 

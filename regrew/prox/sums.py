@@ -7,10 +7,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from regrew.core import checks
 from regrew.core.types import Array
 from regrew.prox import solvers
 from regrew.prox.leaves import Leaves, each, pick
 from regrew.prox.terms import Scope, Term
+
+Reaches = tuple[tuple[str, ...], ...]
 
 _BOXES = ("box", "non_negative")
 _KEEP_SIGNS = ("group_lasso", "l2_norm", "l2_ball", "l1_ball", "linf_norm")
@@ -65,7 +68,8 @@ class Block(NamedTuple):
 class Sum:
     """Terms that are bound to paths, split into independent blocks."""
 
-    def __init__(self, terms: tuple[Term, ...], reaches: tuple[tuple[str, ...], ...]) -> None:
+    def __init__(self, terms: tuple[Term, ...], reaches: Reaches) -> None:
+        self.terms, self.reaches = terms, reaches
         self.parts = [Part(term, paths) for term, paths in zip(terms, reaches, strict=True) if paths]
         self.paths = tuple(dict.fromkeys(itertools.chain(*reaches)))
 
@@ -93,6 +97,9 @@ class Sum:
         return functools.reduce(jnp.add, values) if values else jnp.zeros(())
 
     def prox(self, leaves: Leaves, steps: Leaves) -> Leaves:
+        if self.parts and not checks.is_traced((self.terms, leaves, steps)):
+            # Run op by op, each loop inside would be compiled anew at every call.
+            return _compiled_prox(self.terms, self.reaches, leaves, steps)
         result = Leaves(leaves)
         for block in self.blocks:
             result |= block.prox(pick(leaves, block.paths), pick(steps, block.paths))
@@ -100,6 +107,11 @@ class Sum:
 
     def clip(self, leaves: Leaves) -> Leaves:
         return _clip(self.parts, leaves)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _compiled_prox(terms: tuple[Term, ...], reaches: Reaches, leaves: Leaves, steps: Leaves) -> Leaves:
+    return Sum(terms, reaches).prox(leaves, steps)
 
 
 def _clip(parts: list[Part], leaves: Leaves) -> Leaves:

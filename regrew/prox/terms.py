@@ -44,9 +44,8 @@ class Traits(NamedTuple):
     can_fail: bool = False
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
-    """Marks a field that `jit` compiles in, where the others are traced."""
-    return dataclasses.field(default=default, metadata={"static": True})
+# Marks a dataclass's field that `jit` compiles in, where the others are traced.
+STATIC = {"static": True}
 
 
 class Term(abc.ABC):
@@ -104,7 +103,7 @@ class Rule(NamedTuple):
     convex: bool = True
     metric: bool = False
     clip: Callable[..., Array] | None = None
-    slopes: Callable[..., tuple[Array, Array]] | None = None
+    slopes: Callable[..., tuple[Array, ...]] | None = None
     can_fail: bool = False
 
 
@@ -122,10 +121,10 @@ class Atom(Term):
 
     entries: dict[str, Tree]
     settings: dict[str, Any]
-    rule: Rule = static()
-    scope: Scope = static()
-    axis: Axis = static(None)
-    options: tuple[tuple[str, Any], ...] = static(())
+    rule: Rule = dataclasses.field(metadata=STATIC)
+    scope: Scope = dataclasses.field(metadata=STATIC)
+    axis: Axis = dataclasses.field(default=None, metadata=STATIC)
+    options: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), metadata=STATIC)
 
     @property
     def traits(self) -> Traits:
@@ -158,10 +157,11 @@ class Atom(Term):
         return leaves if self.rule.clip is None else self._map(self.rule.clip, leaves)
 
     def slopes(self, leaves: Leaves) -> tuple[Leaves, Leaves] | None:
-        if (slopes := self.rule.slopes) is None:
+        slopes = self.rule.slopes
+        if slopes is None:
             return None
-        low, high = (self._map(lambda x, end=end, **rest: slopes(x, **rest)[end], leaves) for end in (0, 1))
-        return low, high
+        low = self._map(lambda x, **settings: slopes(x, **settings)[0], leaves)
+        return low, self._map(lambda x, **settings: slopes(x, **settings)[1], leaves)
 
     def _map(self, function: Callable[..., Array], leaves: Leaves) -> Leaves:
         result = Leaves(leaves)

@@ -17,7 +17,7 @@ def row_sum(x: Array) -> Array:
 def is_positive(x: Array) -> Array:
     """Returns 1.0 where x > 0, else 0.0, in a form that XLA fuses into a sum on a CPU.
 
-    It fuses arithmetic there, but no comparison, and nothing that two sums share, not even a broadcast scalar.
+    It fuses arithmetic there, but no comparison, and nothing that two sums share, even a broadcast scalar.
     Hence −0.0 here, and the opposite signs of τ in sums that run side by side.
     """
     return jnp.minimum(jnp.maximum(x, -0.0) * jnp.finfo(x.dtype).max, 1)

@@ -16,13 +16,13 @@ from regrew.proximal.updates import Rate, wide_leaves
 class FistaState(NamedTuple):
     """The state of `fista`: steps taken, the sequence t, and a report whose solution is the iterate x."""
 
-    count: Array
+    taken: Array
     inertia: Array
     report: Report
 
 
 def fista(regularizer: Regularizer | None, learning_rate: Rate, *, restart: bool = True) -> Method:
-    """Returns the accelerated proximal gradient method of Beck and Teboulle, for exact or low-noise gradients.
+    """Returns Beck and Teboulle's accelerated proximal gradient method, for exact or low-noise gradients.
 
         x⁺ = prox_ηG(y − ηg),   t⁺ = (1 + √(1 + 4t²)) / 2,   y⁺ = x⁺ + (t − 1)/t⁺ · (x⁺ − x)
 
@@ -46,16 +46,18 @@ def fista(regularizer: Regularizer | None, learning_rate: Rate, *, restart: bool
     ) -> tuple[Tree, FistaState]:
         gradient, params = shared.inputs("fista", updates, params, extra)
         ahead, old = wide_leaves(params), wide_leaves(state.report.solution)
-        steps = same_step(shared.rate_at(learning_rate, state.count), ahead)
+        steps = same_step(shared.rate_at(learning_rate, state.taken), ahead)
         moved = each(lambda y, g, step: y - step * g, ahead, flatten(gradient), steps)
         new = regularizer.bind(params).prox(moved, steps)
         momentum, inertia = optax.tree.sub(new, old), state.inertia
         if restart:
-            inertia = jnp.where(optax.tree.vdot(optax.tree.sub(ahead, new), momentum) > 0, 1, inertia)
+            inertia = jnp.where(
+                jnp.greater(optax.tree.vdot(optax.tree.sub(ahead, new), momentum), 0), 1, inertia
+            )
         following = (1 + jnp.sqrt(1 + 4 * inertia**2)) / 2
         moves = each(lambda x, v, y: x + (inertia - 1) / following * v - y, new, momentum, ahead)
         report = Report(solution=replace(params, new))
-        state = shared.like(state, FistaState(optax.safe_increment(state.count), following, report))
+        state = shared.like(state, FistaState(optax.safe_increment(state.taken), following, report))
         return shared.as_updates(replace(gradient, moves), params), state
 
     return Method(init, update)  # pyright: ignore

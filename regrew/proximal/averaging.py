@@ -16,7 +16,7 @@ from regrew.proximal.updates import Rate, wide_leaves
 class DualAveragingState(NamedTuple):
     """The state of `dual_averaging`: steps taken and, by path, the first parameters and the mean gradient."""
 
-    count: Array
+    taken: Array
     start: Leaves
     mean: Leaves
 
@@ -44,14 +44,14 @@ def dual_averaging(regularizer: Regularizer | None, learning_rate: Rate, *, deca
         updates: Tree, state: DualAveragingState, params: Params = None, **extra: Any
     ) -> tuple[Tree, DualAveragingState]:
         gradient, params = shared.inputs("dual_averaging", updates, params, extra)
-        bound, count = regularizer.bind(params), optax.safe_increment(state.count)
+        bound, count = regularizer.bind(params), optax.safe_increment(state.taken)
         mean = each(
             lambda mean, g: mean + (g - mean) / count.astype(mean.dtype), state.mean, flatten(gradient)
         )
         steps = same_step(
-            shared.rate_at(learning_rate, state.count) * count.astype(float) ** (1 - decay), mean
+            shared.rate_at(learning_rate, state.taken) * count.astype(float) ** (1 - decay), mean
         )
         targets = bound.prox(each(lambda x, g, step: x - step * g, state.start, mean, steps), steps)
-        return shared.updates_to(targets, params, bound, gradient), state._replace(count=count, mean=mean)
+        return shared.updates_to(targets, params, bound, gradient), state._replace(taken=count, mean=mean)
 
     return Method(init, update)  # pyright: ignore

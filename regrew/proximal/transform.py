@@ -28,13 +28,13 @@ class ProximalState(NamedTuple):
     """The state of `proximal`.
 
     Attributes:
-        count: Steps taken.
+        taken: Steps taken.
         inner: The optimizer's state.
         subgradient: The carried element of ∂G, by path, if the optimizer needs one.
         moment: The mean square of what the optimizer was given, by path, if it normalizes that.
     """
 
-    count: Array
+    taken: Array
     inner: optax.OptState
     subgradient: Leaves | None = None
     moment: Leaves | None = None
@@ -88,11 +88,11 @@ def proximal(regularizer: Regularizer | None, learning_rate: Rate, optimizer: Fa
         gradient, params = shared.inputs("proximal", updates, params, extra)
         bound = regularizer.bind(params)
         point = pick(wide_leaves(params), bound.paths)
-        rate = shared.rate_at(learning_rate, state.count)
+        rate = shared.rate_at(learning_rate, state.taken)
         if state.subgradient is not None:
             gradient = replace(gradient, each(jnp.add, state.subgradient, flatten(gradient)))
         moves, inner_state = inner.update(gradient, state.inner, trained(params), **extra)
-        new = state._replace(count=optax.safe_increment(state.count), inner=inner_state)
+        new = state._replace(taken=optax.safe_increment(state.taken), inner=inner_state)
         if state.subgradient is not None:
             targets, new = _carried_step(bound, point, flatten(moves), rate, flatten(gradient), new)
         elif adam and bound.paths:
@@ -115,24 +115,25 @@ def _metric_step(regularizer: Sum, point: Leaves, moves: Leaves, rate: Any, scal
 def _carried_step(
     regularizer: Sum, point: Leaves, moves: Leaves, rate: Any, gradient: Leaves, state: ProximalState
 ) -> tuple[Leaves, ProximalState]:
-    assert state.subgradient is not None
+    subgradient = state.subgradient
+    assert subgradient is not None
     steps, tracking = same_step(rate, point), 1.0
     if state.moment is not None and (decay := _memory(state.inner)):
         # The optimizer divides by the gradient's size, so the step for G must too.
-        weight = (1 - decay) / (1 - decay ** state.count.astype(jnp.float32))
+        weight = (1 - decay) / (1 - decay ** state.taken.astype(jnp.float32))
         moment = each(lambda old, g: old + weight * (g.astype(old.dtype) ** 2 - old), state.moment, gradient)
         scales = _floored(regularizer, point, rate, each(lambda square: _root(square) + _EPSILON, moment))
         steps = each(jnp.divide, steps, _admissible(regularizer, scales))
         state, tracking = state._replace(moment=moment), _TRACKING_RATE
     moved = each(_moved, point, moves)
-    targets = regularizer.prox(each(lambda h, s, u: h + s * u, moved, steps, state.subgradient), steps)
+    targets = regularizer.prox(each(lambda h, s, u: h + s * u, moved, steps, subgradient), steps)
 
     def track(u: Array, h: Array, target: Array, step: Array) -> Array:
         # The first step may be the jump from an infeasible start, which says nothing of ∂G.
-        informative = (step > 0) & (state.count > 1)
+        informative = (step > 0) & (state.taken > 1)
         return u + jnp.where(informative, tracking * (h - target) / jnp.where(informative, step, 1), 0)
 
-    return targets, state._replace(subgradient=each(track, state.subgradient, moved, targets, steps))
+    return targets, state._replace(subgradient=each(track, subgradient, moved, targets, steps))
 
 
 def _floored(regularizer: Sum, point: Leaves, rate: Any, scales: Leaves) -> Leaves:
@@ -198,7 +199,7 @@ def _adam_scales(state: Any, b2: float, eps: float, eps_root: float) -> Leaves:
 
 
 def _memory(state: optax.OptState) -> float | None:
-    """Returns about how slowly an optimizer forgets the gradient's size, or None if it does not divide by it."""
+    """Returns roughly the decay of the moment that an optimizer divides by, or None if it has none."""
 
     def decay(node: Any) -> float:
         fields = set(getattr(node, "_fields", ()))

@@ -51,7 +51,7 @@ def inputs(name: str, updates: Tree, params: Params, extra: dict[str, Any]) -> t
 
 
 def copy(tree: Tree) -> Tree:
-    """Returns strongly typed copies, so that a state keeps its types and shares no buffer with the parameters."""
+    """Returns strongly typed copies, so that a state keeps its types and shares no buffer with θ."""
     return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), tree)
 
 
