@@ -1,19 +1,84 @@
 """Maximize E[R] − G in JAX: problems, regularizers, methods as optax transforms, and one loop."""
 
-from regrew import distributions, mdp, prox, spaces
+from regrew import constraints, distributions, mdp, plot, prox, qreps, spaces
+from regrew.auto import auto
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Status
+from regrew.diagnostics import theory
+from regrew.diagnostics.checker import check
+from regrew.diagnostics.stationarity import stationarity
+from regrew.diagnostics.variance import compare
 from regrew.episodes.env import Env
 from regrew.episodes.problem import episodes
+from regrew.episodes.segments import segments
+from regrew.episodes.with_critic import with_critic
+from regrew.estimators.pacing import paced
 from regrew.estimators.page import page
+from regrew.estimators.perturbation import pathwise, zeroth_order
 from regrew.estimators.recursive import hessian_aided, srvr_pg, storm, svrpg
+from regrew.estimators.reuse import reuse
 from regrew.estimators.score_function import score_function
 from regrew.problems.evaluation import draw, evaluate, expectation
 from regrew.problems.host import host
 from regrew.problems.sampled import Problem, conditional
 from regrew.problems.sharded import shard
 from regrew.problems.sums import finite_sum, logged
-from regrew.proximal import proximal
+from regrew.proximal import dual_averaging, fista, proximal
 from regrew.training.run import Run, TrainingError
 from regrew.training.step import solution, step
+from regrew.training.storage import CheckpointError, load, save
+from regrew.training.sweep import Sweep, sweep
 from regrew.training.train import train
+
+__all__ = [
+    "CheckpointError",
+    "Env",
+    "PolicyParams",
+    "Problem",
+    "Run",
+    "Status",
+    "Sweep",
+    "TrainingError",
+    "auto",
+    "check",
+    "compare",
+    "conditional",
+    "constraints",
+    "distributions",
+    "draw",
+    "dual_averaging",
+    "episodes",
+    "evaluate",
+    "expectation",
+    "finite_sum",
+    "fista",
+    "hessian_aided",
+    "host",
+    "load",
+    "logged",
+    "mdp",
+    "paced",
+    "page",
+    "pathwise",
+    "plot",
+    "prox",
+    "proximal",
+    "qreps",
+    "reuse",
+    "save",
+    "score_function",
+    "segments",
+    "shard",
+    "solution",
+    "spaces",
+    "srvr_pg",
+    "stationarity",
+    "step",
+    "storm",
+    "svrpg",
+    "sweep",
+    "theory",
+    "train",
+    "with_critic",
+    "zeroth_order",
+]

@@ -24,8 +24,8 @@ def catching() -> Iterator[list[BaseException]]:
         _catchers[:] = [other for other in _catchers if other is not caught]
 
 
-def guarded(function: Callable[..., Tree], shapes: Tree) -> Callable[..., Tree]:
-    """Gives `function` NumPy arguments. Under `catching`, a failure returns NaN, which stops the loop."""
+def guarded(function: Callable[..., Tree], shapes: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Gives `function` NumPy arguments. Under `catching`, a failure stops the loop with NaN in `shapes(*args)`."""
 
     def failed(shape: jax.ShapeDtypeStruct) -> np.ndarray:
         return np.full(shape.shape, np.nan if np.dtype(shape.dtype).kind == "f" else 1, shape.dtype)
@@ -39,6 +39,6 @@ def guarded(function: Callable[..., Tree], shapes: Tree) -> Callable[..., Tree]:
             if not _catchers:
                 raise
             _catchers[-1].append(error)
-        return jax.tree.map(failed, shapes)
+        return jax.tree.map(failed, shapes(*args))
 
     return call

@@ -1,5 +1,7 @@
 """Sums of rewards to come. Arrays are (time, lanes, channels), or broadcast to it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -17,10 +19,8 @@ def to_go(terms: Array, factors: Array) -> Array:
     return jax.lax.scan(back, jnp.zeros_like(terms[0]), (terms, factors.astype(terms.dtype)), reverse=True)[1]
 
 
-def temporal_differences(
-    rewards: Array, values: Array, next_values: Array, discount: Array, terminated: Array
-) -> Array:
-    """Returns r + γ V(s′) − V(s). A terminal state is worth 0; a truncated one keeps its value."""
+def differences(rewards: Array, values: Array, next_values: Array, discount: Any, terminated: Array) -> Array:
+    """Returns δ = r + γV(s′) − V(s). A terminal state is worth 0; a truncated one keeps its value."""
     return rewards + jnp.where(terminated, 0, discount * next_values) - values
 
 

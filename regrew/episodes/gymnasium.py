@@ -78,7 +78,7 @@ class Hosted(Simulator):
                 raise
             return jax.tree.map(lambda shape, leaf: np.asarray(leaf, shape.dtype), shapes, result)
 
-        return io_callback(guarded(call, shapes), shapes, *args, ordered=True)
+        return io_callback(guarded(call, lambda *_: shapes), shapes, *args, ordered=True)
 
     def _reset(self, where: np.ndarray, seeds: np.ndarray, observations: Tree) -> Tree:
         self.ticket = np.int32(secrets.randbits(30) + 2)

@@ -1,15 +1,10 @@
-"""Linen and nnx modules as pure functions of their weights, and the networks that we pick."""
+"""Linen and nnx modules as pure functions of their weights."""
 
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import flax.errors
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import traverse_util
 
 from regrew.core.types import Array, Key, Tree
 
@@ -20,7 +15,9 @@ class Network(NamedTuple):
 
 
 def pure(module: Any) -> Network:
-    if isinstance(module, nn.Module):
+    from flax import linen
+
+    if isinstance(module, linen.Module):
         return _from_linen(module)
     from flax import nnx
 
@@ -29,7 +26,9 @@ def pure(module: Any) -> Network:
     return _from_nnx(module)
 
 
-def _from_linen(module: nn.Module) -> Network:
+def _from_linen(module: Any) -> Network:
+    import flax.errors
+
     def init(key: Key, *inputs: Tree) -> tuple[Tree, Tree]:
         variables = dict(module.init(key, *inputs))
         return variables.pop("params", {}), variables
@@ -54,8 +53,8 @@ def _from_nnx(module: Any) -> Network:
 
     module = nnx.clone(module)
     module.eval()
-    graph, weights, _, untrained, rest = nnx.split(module, nnx.Param, nnx.RngState, floating, ...)
-    rest = nnx.merge_state(_, rest)
+    graph, weights, streams, untrained, rest = nnx.split(module, nnx.Param, nnx.RngState, floating, ...)
+    rest = nnx.merge_state(streams, rest)
     start = nnx.to_pure_dict(weights), nnx.to_pure_dict(untrained)
 
     def apply(new_weights: Tree, new_untrained: Tree, *inputs: Tree) -> Any:
@@ -69,8 +68,9 @@ def _from_nnx(module: Any) -> Network:
     return Network(lambda key, *inputs: jax.tree.map(jnp.copy, start), apply)
 
 
-def with_frozen(network: Network, is_frozen: Callable[[str], bool]) -> Network:
+def with_frozen(network: Network, is_frozen: Callable[[str], Any]) -> Network:
     """Moves the weights whose path `is_frozen` among the untrained arrays, where nothing can change them."""
+    from flax import traverse_util
 
     def init(key: Key, *inputs: Tree) -> tuple[Tree, Tree]:
         weights, untrained = network.init(key, *inputs)
@@ -98,31 +98,3 @@ def flat(observation: Tree) -> Array:
 
 def is_image(leaf: Any) -> bool:
     return len(leaf.shape) == 3 and min(leaf.shape[:2]) >= 16
-
-
-class Default(nn.Module):
-    """Two tanh layers of 64, after strided convolutions for large images. It starts near uniform."""
-
-    outputs: int
-
-    @nn.compact
-    def __call__(self, observation: Tree) -> Array:
-        parts = []
-        for leaf in jax.tree.leaves(observation):
-            while is_image(leaf):
-                leaf = nn.relu(nn.Conv(16, (4, 4), strides=2)(leaf))
-            parts.append(leaf)
-        dense = functools.partial(nn.Dense, param_dtype=jnp.result_type(float))
-        hidden = flat(parts)
-        for _ in range(2):
-            hidden = nn.tanh(
-                dense(64, kernel_init=nn.initializers.normal(1 / math.sqrt(len(hidden))))(hidden)
-            )
-        return dense(self.outputs, kernel_init=nn.initializers.normal(0.001))(hidden)
-
-
-def table(outputs: int) -> nn.Module:
-    """One row of outputs for each state, all zero."""
-    return nn.Dense(
-        outputs, use_bias=False, kernel_init=nn.initializers.zeros, param_dtype=jnp.result_type(float)
-    )

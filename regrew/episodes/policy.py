@@ -1,7 +1,6 @@
 """A policy: from an observation, through a network, to a distribution over the action space."""
 
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from regrew.episodes import networks
 from regrew.episodes.env import Simulator
 from regrew.episodes.moments import Moments
 from regrew.problems.lanes import Lanes
+from regrew.prox.leaves import expression
 
 
 class Policy:
@@ -39,10 +39,12 @@ class Policy:
         if network is None:
             if carry is not None:
                 raise ValueError("carry is the first state of a recurrent network, and no network was given")
-            network = (networks.Default if self.states is None else networks.table)(_outputs(self.actions))
+            from regrew.episodes.default_networks import Default, table  # imports flax
+
+            network = (Default if self.states is None else table)(_outputs(self.actions))
         self.network = networks.pure(network)
         if frozen is not None:
-            self.network = networks.with_frozen(self.network, lambda path: bool(re.search(frozen, path)))
+            self.network = networks.with_frozen(self.network, expression(frozen).search)
         if mask is None and isinstance(self.example, dict) and "action_mask" in self.example:
             mask = lambda observation: observation["action_mask"]  # noqa: E731
         if mask is not None and not isinstance(self.actions, spaces.Discrete | spaces.MultiDiscrete):

@@ -58,6 +58,7 @@ class Episodes(base.BaseProblem):
     def __init__(self, runner: Runner, entropy: Scalar | None) -> None:
         self.runner, self.entropy = runner, entropy
         self.env, self.clock = runner.env, runner.clock
+        self.shardable = not isinstance(runner.env, Hosted)
 
     def init(self, key: Key) -> PolicyParams:
         """Returns fresh weights for a linen module, or a copy of an nnx module's own."""
@@ -186,7 +187,7 @@ def episodes(
             default only for a network that we pick: it would change what your own weights mean.
         carry: The first state of a recurrent network, called as `network(carry, obs) -> (carry, output)`.
         mask: `(obs) -> allowed actions`; by default `obs["action_mask"]`, if there is one.
-        frozen: A regular expression for the paths of weights, such as "Dense_0/kernel", to keep as they are.
+        frozen: A pattern, as for a regularizer's `.on`, for the weights to keep as they are.
 
     >>> import jax, regrew as rg
     >>> problem = rg.episodes("CartPole-v1", horizon=5)

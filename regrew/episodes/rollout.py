@@ -50,10 +50,28 @@ class Runner:
     clock: Clock
     cost: Callable[..., Any] | None
 
-    def begin(self, keys: Key) -> Cursor:
-        limit, keys = jax.vmap(self.clock.limit)(_folded(keys, 0)), _folded(keys, 1)
-        carry = jax.tree.map(lambda leaf: jnp.stack([leaf])[jnp.zeros(len(keys), int)], self.policy.carry)
-        return Cursor(*self.env.reset_lanes(keys), carry, jnp.zeros_like(limit), limit, limit > 0)
+    def begin(self, params: PolicyParams, keys: Key) -> tuple[Cursor, Steps]:
+        """Starts an episode in each lane. Also returns the shapes of one step."""
+        limit = jax.vmap(self.clock.limit)(_folded(keys, 0))
+        carry = jax.tree.map(
+            lambda leaf: jnp.broadcast_to(leaf, (len(keys), *jnp.shape(leaf))), self.policy.carry
+        )
+        cursor = Cursor(
+            *self.env.reset_lanes(_folded(keys, 1)), carry, jnp.zeros_like(limit), limit, limit > 0
+        )
+
+        def first_step() -> tuple[Cursor, Steps]:
+            draws = jax.tree.map(lambda leaf: leaf[0], self._draws(params, cursor, keys, 0, 1))
+            return self._advance(params, cursor, *draws)
+
+        following, step = jax.eval_shape(first_step)
+        before, after = (jax.tree.map(jnp.shape, point[:2]) for point in (cursor, following))
+        if before != after:
+            raise ValueError(
+                f"step must keep the shapes of reset's (state, observation), {before}; got {after}"
+            )
+        # Simulators often start a float as the integer 0, so the dtypes that count are a step's.
+        return _cast(cursor, following), step._replace(observation=following.observation)
 
     def episodes(self, params: PolicyParams, keys: Key, *, successors: bool = False) -> Steps:
         """Runs one episode in each lane. The fields from `next_observation` on need `successors`."""
@@ -70,14 +88,12 @@ class Runner:
         """Takes `length` steps in each lane, starting a new episode wherever one ends."""
         params = jax.lax.stop_gradient(params)
         if (lost := self.env.lost(cursor.state)) is not None:
-            cursor = self._restarted(cursor._replace(alive=cursor.alive & ~lost), _folded(keys, 0))
+            cursor = cursor._replace(alive=cursor.alive & ~lost)
 
         def advance(cursor: Cursor, draws: tuple[Tree, Key]) -> tuple[Cursor, Steps]:
-            cursor, step = self._advance(params, cursor, *draws)
-            return self._restarted(cursor, draws[1]), step
+            return self._advance(params, self._restarted(cursor, draws[1]), *draws)
 
-        draws = self._draws(params, cursor, keys, 0, length)
-        return jax.lax.scan(advance, _typed(advance, cursor, draws), draws)
+        return jax.lax.scan(advance, cursor, self._draws(params, cursor, keys, 0, length))
 
     def _episodes(self, params: PolicyParams, keys: Key, wanted: Array | None, successors: bool) -> Steps:
         params, longest = jax.lax.stop_gradient(params), self.clock.longest
@@ -97,10 +113,9 @@ class Runner:
             )
             return index + 1, cursor, jax.tree.map(lambda old, new: old.at[index].set(new), steps, new)
 
-        cursor = self.begin(keys)
+        cursor, shapes = self.begin(params, keys)
         cursor = cursor if wanted is None else cursor._replace(alive=wanted)
-        draws = jax.eval_shape(lambda: self._draws(params, cursor, keys, 0, 1))
-        cursor, shapes = _typed(advance, cursor, draws, with_output=True)
+        shapes = shapes if successors else Steps(*shapes[:6])
         empty = jax.tree.map(lambda leaf: jnp.zeros((blocks, length, *leaf.shape), leaf.dtype), shapes)
         *_, steps = jax.lax.while_loop(lambda loop: anywhere(loop[1].alive.any()), block, (0, cursor, empty))
         return jax.tree.map(lambda leaf: jax.lax.stop_gradient(jax.lax.collapse(leaf, 0, 2)), steps)
@@ -163,14 +178,3 @@ def _cast(tree: Tree, like: Tree) -> Tree:
     return jax.tree.map(
         lambda leaf, like: leaf if leaf.dtype == like.dtype else leaf.astype(like.dtype), tree, like
     )
-
-
-def _typed(advance: Callable[..., Any], cursor: Cursor, draws: Tree, *, with_output: bool = False) -> Any:
-    """Gives the cursor the dtypes that a step returns: simulators often start a float as the integer 0."""
-    one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), draws)
-    following, output = jax.eval_shape(advance, cursor, one)
-    shapes = jax.tree.map(jnp.shape, (cursor.state, cursor.observation))
-    if shapes != (after := jax.tree.map(jnp.shape, (following.state, following.observation))):
-        raise ValueError(f"step must keep the shapes of reset's (state, observation), {shapes}; got {after}")
-    cursor = _cast(cursor, following)
-    return (cursor, output._replace(observation=cursor.observation)) if with_output else cursor

@@ -45,6 +45,13 @@ def checked(report: Report, ascent: Params) -> Report:
     )
 
 
+def loss_gradient(updates: Tree, ascent: Params) -> Params:
+    """Returns updates − ∇J."""
+    return (
+        jax.tree.map(jnp.negative, ascent) if updates is None else optax.tree.sub(as_params(updates), ascent)
+    )
+
+
 def estimator(
     init: Callable[[Params], Tree], estimate: Callable[[Tree, Params, Key], tuple[Params, Tree]]
 ) -> Method:
@@ -57,11 +64,6 @@ def estimator(
         if params is None:
             raise TypeError("an estimator samples at the parameters: update(updates, state, params, key=key)")
         ascent, state = estimate(state, as_params(params), own)
-        loss_gradient = (
-            jax.tree.map(jnp.negative, ascent)
-            if updates is None
-            else optax.tree.sub(as_params(updates), ascent)
-        )
-        return chain.emit(loss_gradient, key, position), state
+        return chain.emit(loss_gradient(updates, ascent), key, position), state
 
     return optax.GradientTransformationExtraArgs(lambda params: init(as_params(params)), update)  # pyright: ignore

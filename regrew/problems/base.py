@@ -2,6 +2,7 @@
 
 import abc
 import copy
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -36,11 +37,13 @@ class BaseProblem(abc.ABC):
         baseline: Whether advantages have a baseline subtracted.
         has_score_term: Whether the surrogate knows how the samples' distribution moves with θ.
         differentiable: Whether derivatives flow through `draw`.
+        shardable: Whether its lanes can be split over devices.
     """
 
     baseline = True
     has_score_term = True
     differentiable = True
+    shardable = True
 
     def lanes(self, size: int) -> Lanes:
         """Returns the lanes of a batch of `size` samples."""
@@ -66,11 +69,31 @@ class BaseProblem(abc.ABC):
         """Returns one of `parts` parts of a batch. By default a batch does not divide, and this is all of it."""
         return batch
 
+    def rebuilt(self, change: Callable[[Any], "BaseProblem"]) -> "BaseProblem":
+        """Returns `change(self)`. A wrapper that must stay outermost, as sharding must, applies it beneath."""
+        return change(self)
+
     def replace(self, **attributes: Any) -> Self:
         """Returns a copy with other attributes."""
         other = copy.copy(self)
         vars(other).update(attributes)
         return other
+
+
+class Wrapper(BaseProblem):
+    """A problem that is another one, but for what it overrides."""
+
+    def __init__(self, problem: BaseProblem) -> None:
+        self.problem, self.shardable = problem, problem.shardable
+
+    def lanes(self, size: int) -> Lanes:
+        return self.problem.lanes(size)
+
+    def start(self, params: Params, lanes: Lanes) -> Tree:
+        return self.problem.start(params, lanes)
+
+    def samples(self, params: Params, key: Key, lanes: Lanes) -> Samples:
+        return self.problem.samples(params, key, lanes)
 
 
 def checked(problem: Any, name: str, size: Any) -> Lanes:
@@ -97,6 +120,11 @@ def terms(lanes: Lanes, values: Array, ratios: Array, decisions: Any = 1) -> Ter
     """Packs each lane's surrogate and (time, lanes) log-ratios; `decisions` is their mean number a lane."""
     log_weight = jnp.where(lanes.real(), ratios.sum(0), -jnp.inf)
     return Terms(lanes.shares(values), lanes.shares(divergence(ratios).sum(0)) / decisions, log_weight)
+
+
+def unweighted(lanes: Lanes, values: Array) -> Terms:
+    """Packs a surrogate that weighs no decision."""
+    return terms(lanes, values, jnp.zeros((1, len(values))))
 
 
 def drawn(reward: Array, cost: Array | None, samples: Any, env_steps: Any = 0) -> Report:

@@ -19,20 +19,28 @@ class HostScore:
         return self.function(*args)
 
     def of_batch(self, args: tuple[Tree, ...], real: Array | None) -> Array:
-        """Scores a batch from inside compiled code. Only the first `real` samples are given to the function."""
-        size = len(jax.tree.leaves(args)[0])
-        shape = jax.ShapeDtypeStruct((size,), jax.dtypes.canonicalize_dtype(float))
+        """Scores a batch from inside compiled code, all but the samples that are not `real`."""
+        first = jax.tree.leaves(args)[0]
+        sample_dims, dtype = first.ndim - 1, jax.dtypes.canonicalize_dtype(float)
+
+        def shape(args: tuple[Tree, ...], _real: Any) -> jax.ShapeDtypeStruct:
+            """Under vmap the members' batches come together, with more leading axes."""
+            first = jax.tree.leaves(args)[0]
+            return jax.ShapeDtypeStruct(first.shape[: first.ndim - sample_dims], dtype)
 
         def score(args: tuple[Tree, ...], real: np.ndarray | None) -> np.ndarray:
+            scores = np.zeros(shape(args, real).shape, dtype)
             if real is None:
-                return self._checked(args, size).astype(shape.dtype)
-            scores = np.zeros(size, shape.dtype)
-            if real:
-                scores[:real] = self._checked(jax.tree.map(lambda leaf: leaf[:real], args), int(real))
+                args = jax.tree.map(lambda leaf: leaf.reshape(scores.size, *leaf.shape[scores.ndim :]), args)
+                scores.flat = self._checked(args, scores.size)
+            elif real.any():
+                scores[real] = self._checked(jax.tree.map(lambda leaf: leaf[real], args), real.sum())
             return scores
 
         args = jax.lax.stop_gradient(args)
-        return jax.pure_callback(guarded(score, shape), shape, args, real, vmap_method="sequential")
+        return jax.pure_callback(
+            guarded(score, shape), shape(args, real), args, real, vmap_method="broadcast_all"
+        )
 
     def _checked(self, args: tuple[Tree, ...], size: int) -> np.ndarray:
         scores = np.asarray(self.function(*args), float)

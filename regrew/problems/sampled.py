@@ -99,7 +99,7 @@ class Problem(base.BaseProblem):
         values = base.channels(*self._outcome(params, batch.x, batch.rows, batch.score))
         log_prob = self._log_prob(params, batch.x, batch.rows)
         if log_prob is None:
-            return base.terms(batch.lanes, values.mean(1), jnp.zeros((1, len(values))))
+            return base.unweighted(batch.lanes, values.mean(1))
         ratios = surrogate.log_ratio(log_prob, batch.log_prob, weighting)
 
         def gain(ratios: Array, advantages: Array, change: Array) -> Array:
@@ -124,7 +124,7 @@ class Problem(base.BaseProblem):
         if isinstance(self.score, HostScore):
             flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), x)
             repeated = jax.tree.map(lambda leaf: jnp.repeat(leaf, repeats, 0), rows)
-            real = lanes.real().sum() * repeats if lanes.padded else None
+            real = jnp.repeat(lanes.real(), repeats) if lanes.padded else None
             return rows, x, self.score.of_batch((flat, *repeated), real).reshape(keys.shape)
         if self.score is None:
             return rows, x, jnp.zeros(keys.shape, jnp.float32)

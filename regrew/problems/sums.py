@@ -78,7 +78,7 @@ class Logged(FiniteSum):
 
     def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
         values = self._values(params, jax.tree.map(lambda column: column[:, 0], batch.x), batch.lanes)
-        return base.terms(batch.lanes, values[:, None], jnp.zeros((1, len(values))))
+        return base.unweighted(batch.lanes, values[:, None])
 
     def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
         rows = self.data.take(key, lanes)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from regrew.core import checks
 from regrew.core.control import anywhere, select, zeros_of
 from regrew.core.params import statistics_of, with_statistics
-from regrew.core.reports import Count, Report, Status
+from regrew.core.reports import Report, Status
 from regrew.core.types import Array, Key, Method, Metrics, Params
-from regrew.training.run import Output, Position
+from regrew.training.run import Output, Position, Run
 from regrew.training.step import reported_step, solution
 
 Advance = Callable[[Position, Key], tuple[Position, Report]]
@@ -89,6 +89,11 @@ def reported_point(position: Position) -> Params:
     return last
 
 
+def finished(position: Position, history: Metrics) -> Run:
+    params, state, steps, status, outputs = position
+    return Run(reported_point(position), state, steps, status, history, params, outputs)
+
+
 def kept(old: Position, new: Position) -> Position:
     """Returns `new`, or `old` with the new status if the step met trouble."""
     return select(new.status < Status.NOT_FINITE, new, old)._replace(status=new.status)
@@ -143,12 +148,6 @@ def scan(
     inputs = (jnp.arange(steps), _keys(key, position.steps, steps))
     (position, _), history = jax.lax.scan(body, (position, _blank_row(advance, position, key)), inputs)
     return position, history
-
-
-def history_of(rows: Report, taken: int) -> Metrics:
-    """Returns the first rows of a chunk as NumPy arrays, with exact counts."""
-    rows = jax.tree.map(lambda leaf: leaf[:taken].copy(), jax.device_get(rows))
-    return rows.metrics | {name: Count.exact(count) for name, count in rows.counts.items()}
 
 
 def _keys(key: Key, first: Array, steps: int) -> Key:

@@ -10,13 +10,13 @@ import numpy as np
 from regrew.core.types import Array, Metrics
 
 
-def bar(progress: bool | None, total: int, initial: int = 0) -> Any:
+def bar(progress: bool | None, total: int, initial: int = 0, unit: str = "step") -> Any:
     """Returns a tqdm bar. With None it shows only in a terminal or a notebook."""
     from tqdm.auto import tqdm
 
     if progress is None:
         progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return tqdm(total=total, initial=initial, unit="step", disable=not progress or jax.process_index() > 0)
+    return tqdm(total=total, initial=initial, unit=unit, disable=not progress or jax.process_index() > 0)
 
 
 def show(bar: Any, rows: Metrics) -> None:

@@ -1,0 +1,146 @@
+"""The method that we recommend, put together from the library's own pieces."""
+
+import functools
+from typing import Any
+
+import optax
+
+from regrew.constraints import lagrangian
+from regrew.core.types import Method, Scalar
+from regrew.episodes.problem import Episodes
+from regrew.episodes.segments import Segments, segments
+from regrew.episodes.with_critic import WithCritic, with_critic
+from regrew.estimators.pacing import paced
+from regrew.estimators.perturbation import zeroth_order
+from regrew.estimators.reuse import reuse
+from regrew.estimators.score_function import score_function
+from regrew.problems.base import BaseProblem, checked
+from regrew.problems.sharded import unsharded
+from regrew.problems.sums import FiniteSum
+from regrew.prox import Regularizer
+from regrew.proximal import proximal
+
+_SAMPLES = 256  # in a batch; or steps, in a batch of segments
+_EPISODE_STEPS = 2048  # in a batch of whole episodes, if they run to their limit
+_SHORT = 64  # episodes no longer than this are never cut
+_DIVERGENCE = 0.02  # for each decision and batch
+_RADIUS = 3 * _DIVERGENCE
+_CLIP = 0.2
+
+
+class Recommendation(optax.GradientTransformationExtraArgs):
+    """A method that prints as what it is made of."""
+
+    choice: str
+
+    def __repr__(self) -> str:
+        return f"auto: {self.choice}"
+
+
+def auto(
+    problem: BaseProblem,
+    regularizer: Regularizer | None = None,
+    *,
+    limit: Any = None,
+    batch_size: int | None = None,
+) -> Method:
+    """Returns a method with nothing to tune. Print it to see what it chose.
+
+    It is Adam under `proximal`, at a rate that steers itself (the history's "learning_rate"). Long episodes are
+    learned from in segments, with a critic. With a regularizer or a limit it uses whole episodes, and
+    anneals away whatever biases the gradient, so that a strength means what it says.
+
+    Args:
+        problem: Any problem.
+        regularizer: G, or None.
+        limit: A bound on the expected cost, or one for each cost.
+        batch_size: Samples, rows, episodes or lanes of segments for each step; raise it on an accelerator.
+    """
+    checked(problem, "batch_size", 1 if batch_size is None else batch_size)
+    if regularizer is None and limit is None and _suits_segments(unsharded(problem)):
+        method, choice = _in_segments(problem, batch_size)
+    else:
+        method, choice = _on_whole_samples(problem, regularizer, limit, batch_size)
+    method = Recommendation(*method)
+    method.choice = choice
+    return method
+
+
+def _suits_segments(problem: BaseProblem) -> bool:
+    if type(problem) is not Episodes:
+        return False
+    long = problem.clock.horizon is not None and problem.clock.horizon > _SHORT
+    return long and problem.env.restartable and problem.runner.policy.carry is None
+
+
+def _in_segments(problem: Any, lanes: int | None) -> tuple[Method, str]:
+    lanes = lanes or problem.env.capacity or 8
+    length = 2 * max(_SAMPLES // (2 * lanes), 16)
+    problem = segments(problem, length, explore=True)
+
+    def fading(first: float) -> optax.Schedule:
+        return lambda count: first / (1 + count / 100) ** 0.5
+
+    def make(rate: Scalar) -> Method:
+        optimizer = proximal(None, rate, functools.partial(optax.adam, b2=0.99))
+        return reuse(problem, lanes, optimizer, steps=8, minibatches=2, clip=_CLIP, radius=_RADIUS)
+
+    method = paced(make, 1e-3, divergence=fading(_DIVERGENCE), ceiling=fading(3e-3))
+    return (
+        method,
+        f"{lanes} segments of {length} steps with a critic, 8 clipped Adam steps on each batch, in a trust region",
+    )
+
+
+def _on_whole_samples(
+    problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None
+) -> tuple[Method, str]:
+    kind, steps, noun = unsharded(problem), 1, "samples"
+    if isinstance(kind, Segments):
+        size, steps, noun = size or kind.env.capacity or 8, 4, "segments"
+    elif isinstance(kind, Episodes):
+        size = size or max(min(_EPISODE_STEPS // kind.clock.certain, _SAMPLES), kind.env.capacity or 0, 4)
+        problem, steps, noun = _with_fading_bias(problem, kind), 4, "whole episodes with a critic"
+    elif getattr(kind, "data", None) is not None:
+        size, noun = size or max(_SAMPLES // problem.samples_per_input, 1), "rows"
+    size = size or _SAMPLES
+    estimator = score_function if problem.has_score_term else _zeroth_order
+    batch = f"{problem.lanes(size).size} {noun}"
+
+    if limit is None and problem.has_score_term and not isinstance(kind, FiniteSum):
+        # A shortened step could leave a set that is not convex.
+        radius = _RADIUS if regularizer is None or regularizer.convex else None
+
+        def make(rate: Scalar) -> Method:
+            optimizer = proximal(regularizer, rate, optax.adam)
+            return reuse(problem, size, optimizer, steps=steps, clip=_CLIP, radius=radius)
+
+        method = paced(make, 1e-2 / steps, divergence=optax.constant_schedule(_DIVERGENCE))
+        return (
+            method,
+            f"{batch}, {steps} proximal Adam step{'s' * (steps > 1)} on each batch, in a trust region",
+        )
+
+    first = (
+        estimator(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=estimator)
+    )
+    method = paced(lambda rate: optax.chain(first, proximal(regularizer, rate, optax.adam)), 1e-2)
+    name = estimator.__name__.strip("_") + (" with a Lagrange multiplier" if limit is not None else "")
+    return method, f"{name} on {batch}, then proximal Adam"
+
+
+def _with_fading_bias(problem: BaseProblem, kind: Episodes) -> BaseProblem:
+    """Leans on the critic and on nearby rewards at first, and less and less."""
+    if isinstance(kind, WithCritic):
+        return problem
+    if kind.clock.certain <= _SHORT or kind.runner.policy.carry is not None:  # a critic has no memory
+        return with_critic(problem)
+    return with_critic(
+        problem,
+        gae_lambda=lambda count: 1 - 0.1 / (1 + count / 30),
+        decay=lambda count: 1 - 0.01 / (1 + count / 100),
+    )
+
+
+def _zeroth_order(problem: BaseProblem, size: int) -> Method:
+    return zeroth_order(problem, size, lambda count: 0.3 / (1 + count / 30) ** 0.25)

@@ -1,0 +1,1 @@
+"""Where a run stands, whether a problem is written rightly, and what the theorems promise."""

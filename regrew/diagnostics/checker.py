@@ -1,0 +1,130 @@
+"""A check for the mistakes in a problem that give no error, only wrong gradients."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from regrew.core import checks, programs
+from regrew.core.params import as_params, statistics_of, trained, with_statistics
+from regrew.core.types import Array, Key, Params
+from regrew.estimators.base import gradient
+from regrew.problems import base
+from regrew.problems.surrogate import EXACT
+
+_DIRECTIONS = 4
+_STANDARD_ERRORS = 5
+
+
+class Finding(NamedTuple):
+    kind: str  # "not_finite", "moving_support" or "mismatch"
+    message: str
+
+
+def check(problem: base.BaseProblem, params: Params, key: Key, samples: int = 10_000) -> list[Finding]:
+    """Returns what is wrong with a problem at `params`; an empty list if nothing shows.
+
+    For θ′ near θ and ℓ = log π_θ′ − log π_θ, a `log_prob` that matches `sample` gives
+    E_θ[σ(ℓ) h(ℓ)] = E_θ′[σ(−ℓ) h(ℓ)] for any h, with σ the logistic function. Both sides are bounded, so
+    their difference is judged in standard errors: at five, a false alarm is about one in 100,000.
+    """
+    lanes = base.checked(problem, "samples", checks.count("samples", samples, least=100))
+    params, keys = as_params(params), jax.random.split(checks.key(key), _DIRECTIONS + 2)
+
+    def draw(params: Params, key: Key) -> Any:
+        return programs.call(
+            problem,
+            ("batch", lanes),
+            lambda p, k: problem.draw(p, problem.start(p, lanes), k, lanes)[0],
+            params,
+            key,
+        )
+
+    def log_weights(params: Params, batch: Any) -> np.ndarray:
+        weigh = lambda params, batch: problem.surrogate(params, batch, EXACT).log_weight  # noqa: E731
+        return np.asarray(programs.call(problem, "log_weights", weigh, params, batch), float)[: lanes.size]
+
+    batch = draw(params, keys[0])
+    ascent, terms = programs.call(problem, "gradient", lambda *args: gradient(problem, *args), params, batch)
+    found = list(_not_finite(ascent, terms.values, log_weights(params, batch)))
+    if found or not problem.has_score_term:
+        return found
+    for key in keys[2:]:
+        direction, length = optax.tree.random_like(key, trained(params)), 1e-3
+        for _ in range(12):  # toward a θ′ whose log-weights spread by about a half
+            moved = with_statistics(
+                optax.tree.add_scale(trained(params), length, direction), statistics_of(params)
+            )
+            forward = log_weights(moved, batch)
+            finite = np.nan_to_num(forward, posinf=0, neginf=0)
+            size = np.inf if np.isnan(forward).any() else np.sqrt(np.mean(finite**2))
+            if 0.3 < size < 0.7 or np.isinf(forward).any():
+                break
+            length *= float(np.clip(0.5 / max(size, 1e-9), 0.3, 3))
+        if np.isnan(forward).any():
+            continue  # θ′ left the parameters' domain
+        if not forward.any():
+            found += _moves_unseen(problem, params, moved, keys[0], lanes.size)
+        else:
+            found += _compared(forward, -log_weights(params, draw(moved, keys[1])))
+        if found:
+            break
+    return found
+
+
+def _not_finite(ascent: Params, values: Array, log_weights: np.ndarray) -> Iterator[Finding]:
+    paths = [
+        jax.tree_util.keystr(path)
+        for path, leaf in jax.tree.leaves_with_path(ascent)
+        if not np.isfinite(leaf).all()
+    ]
+    if not np.isfinite(log_weights).all():
+        yield Finding("not_finite", "log_prob is NaN or infinite at some of the problem's own samples")
+    elif not np.isfinite(values).all():
+        yield Finding("not_finite", "the reward or the cost is NaN or infinite at some samples")
+    elif paths:
+        yield Finding(
+            "not_finite",
+            f"the gradient of params{', params'.join(paths)} is NaN or infinite, though the values are finite. "
+            "Look for sqrt, log or a norm at 0, also in the unused side of a `where`",
+        )
+
+
+def _moves_unseen(
+    problem: base.BaseProblem, params: Params, moved: Params, key: Key, size: int
+) -> Iterator[Finding]:
+    first, second = (problem.samples(point, key, problem.lanes(size)).x for point in (params, moved))
+    if not all(map(jnp.array_equal, jax.tree.leaves(first), jax.tree.leaves(second))):
+        yield Finding(
+            "moving_support",
+            "the samples move with θ and log_prob does not: it ignores θ, or the support moves. The score "
+            "function sees neither; use rg.pathwise or rg.zeroth_order",
+        )
+
+
+def _compared(forward: np.ndarray, backward: np.ndarray) -> Iterator[Finding]:
+    """`forward` is ℓ at samples of θ, and `backward` at samples of θ′."""
+    if np.isinf(forward).any() or np.isinf(backward).any():
+        yield Finding(
+            "moving_support",
+            "samples that θ draws are impossible under a nearby θ′. The score function misses the moving "
+            "edge; use rg.pathwise or rg.zeroth_order",
+        )
+        return
+    for test in (np.ones_like, lambda ratio: np.tanh(ratio / np.sqrt(np.mean(forward**2)))):
+        left, right = (
+            test(ratio) * (1 + np.tanh(sign * ratio / 2)) / 2
+            for sign, ratio in ((1, forward), (-1, backward))
+        )
+        # Rare samples can carry a share of about 1/n that the standard error has not seen.
+        error = np.sqrt((left.var() + right.var()) / len(left)) + 1 / len(left)
+        if abs(left.mean() - right.mean()) > _STANDARD_ERRORS * error:
+            yield Finding(
+                "mismatch",
+                f"log_prob does not match sample, by {abs(left.mean() - right.mean()) / error:.0f} standard errors. "
+                "Check its scale, a normalizer that depends on θ, and whether the support moves with θ",
+            )
+            return

@@ -1,0 +1,83 @@
+"""How far a point is from stationary, with an interval."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew.core import checks, programs
+from regrew.core.params import as_params
+from regrew.core.types import Array, Key, Params, Scalar
+from regrew.estimators.base import gradient
+from regrew.problems import base
+from regrew.problems.evaluation import require_score_term
+from regrew.prox import Regularizer
+from regrew.prox.optimality import gradient_mapping, subdifferential_distance
+
+_GROUPS = 32
+
+
+class Stationarity(NamedTuple):
+    """An estimate, and an interval that holds the true value at least 95% of the time."""
+
+    mean: Array
+    low: Array
+    high: Array
+
+
+def stationarity(
+    problem: base.BaseProblem,
+    regularizer: Regularizer | None,
+    params: Params,
+    key: Key,
+    samples: int,
+    step: Scalar | None,
+) -> Stationarity:
+    """Estimates ‖G_η(θ)‖ = ‖prox(θ + η∇J) − θ‖ / η for η = `step`; with None, dist(0, −∇J + ∂G).
+
+    Noise inflates a norm, so the estimate's square is corrected by the jackknife over 32 groups of samples.
+    For a convex G, either quantity moves no further than ∇J does. The interval is therefore the plain estimate
+    give or take a bound on the gradient's error, which holds at a kink or a stationary point too.
+
+    To stop on it: `train(..., monitor=lambda p, k: stationarity(...)._asdict(), until=lambda m: m["high"] < ε)`.
+    """
+    groups = min(_GROUPS, checks.count("samples", samples, least=2))
+    lanes = base.checked(problem, "samples", -(-checks.count("samples", samples) // groups))
+    require_score_term(problem, "stationarity")
+
+    def gradients(params: Params, key: Key) -> Params:
+        def one(key: Key) -> Params:
+            return gradient(
+                problem, params, problem.draw(params, problem.start(params, lanes), key, lanes)[0]
+            )[0]
+
+        return jax.lax.map(one, jax.random.split(key, groups))
+
+    def summary(params: Params, parts: Params, step: Scalar | None) -> Stationarity:
+        def norm(ascent: Params) -> Array:
+            if step is None:
+                return subdifferential_distance(regularizer, params, optax.tree.scale(-1, ascent))
+            return optax.tree.norm(gradient_mapping(regularizer, params, ascent, step))
+
+        mean = jax.tree.map(lambda leaf: leaf.mean(0), parts)
+        deviations = optax.tree.sub(parts, mean)
+        plain, others = norm(mean), jax.vmap(norm)(optax.tree.add_scale(mean, -1 / (groups - 1), deviations))
+        corrected = jnp.sqrt(jnp.maximum(plain**2 - (groups - 1) * jnp.mean(others**2 - plain**2), 0))
+        radius = _quantile(groups - 1) * optax.tree.norm(deviations) / (groups * (groups - 1)) ** 0.5
+        low, high = jnp.maximum(plain - radius, 0), plain + radius
+        return Stationarity(jnp.clip(corrected, low, high), low, high)
+
+    if step is not None:
+        checks.positive("step", step)
+    params = as_params(params)
+    parts = programs.call(problem, ("gradients", lanes, groups), gradients, params, checks.key(key))
+    return programs.call(regularizer or problem, "stationarity", summary, params, parts, step)
+
+
+def _quantile(freedom: int) -> float:
+    """Returns a little more than Student's two-sided 97% point, which leaves a margin for skewed gradients.
+
+    In several dimensions the error's norm is only more concentrated than in one.
+    """
+    return 2.17 * (1 + 1.43 / freedom + 4 / freedom**2 + 5.7 / freedom**4)

@@ -1,0 +1,64 @@
+"""A value function that is linear in random features, and so is fitted by one small solve, with no rate to tune."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from regrew.core.types import Array
+from regrew.episodes.moments import Moments
+from regrew.problems.lanes import Lanes
+
+_RANDOM_FEATURES = 64
+_MOST_LINEAR = 32  # an input this short is among the features itself
+_FORGETTING = 0.95  # for each batch
+_RIDGE = 1e-4
+
+
+class Critic(NamedTuple):
+    """V(s) = φ(s)·w, where A w = b averages the equations of recent batches."""
+
+    inputs: Moments
+    equations: Array  # (features, features + channels): A beside b
+    count: Array
+    weights: Array  # (features, channels)
+
+    @staticmethod
+    def start(inputs: int, channels: int) -> "Critic":
+        size = 1 + _RANDOM_FEATURES + (inputs if inputs <= _MOST_LINEAR else 0)
+        equations, weights = jnp.zeros((size, size + channels)), jnp.zeros((size, channels))
+        return Critic(Moments.start((inputs,)), equations, jnp.zeros(()), weights)
+
+    def features(self, inputs: Array) -> Array:
+        standard = self.inputs.standard(inputs)
+        kernel, bias = _random_layer(inputs.shape[-1])
+        constant = jnp.full_like(standard[..., :1], 10)  # large, so that the ridge spares it
+        linear = [standard] if inputs.shape[-1] <= _MOST_LINEAR else []
+        return jnp.concatenate([constant, *linear, jnp.tanh(standard @ kernel + bias)], -1)
+
+    def seeing(self, inputs: Array, weights: Array, lanes: Lanes) -> "Critic":
+        return self._replace(inputs=self.inputs.updated(inputs, weights, lanes))
+
+    def fitted(self, features: Array, equations: Array, weights: Array, lanes: Lanes) -> "Critic":
+        """Asks that Σ φ (e·w − y) = 0 over (time, lanes), where `equations` holds e beside y.
+
+        With e = φ this is regression on y. With e and y the traces of φ − γφ′ and of r, it is LSTD(λ).
+        """
+        weights = lanes.masked(weights.T).T
+        features = features * (weights / lanes.combine(weights.sum()))[..., None]
+        batch = lanes.combine(jnp.tensordot(features, equations, ((0, 1), (0, 1)), precision="highest"))
+        count = _FORGETTING * self.count + 1
+        equations, size = self.equations + (batch - self.equations) / count, len(batch)
+        solution = jnp.linalg.solve(equations[:, :size] + _RIDGE * jnp.eye(size), equations[:, size:])
+        return Critic(self.inputs, equations, count, solution)
+
+
+@functools.cache
+def _random_layer(inputs: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns directions of several steepnesses, and thresholds across the data's range."""
+    random = np.random.default_rng(0)
+    kernel = random.normal(0, inputs**-0.5, (inputs, _RANDOM_FEATURES)) * np.exp(
+        random.uniform(-0.7, 0.7, _RANDOM_FEATURES)
+    )
+    return kernel.astype(np.float32), random.uniform(-1.5, 1.5, _RANDOM_FEATURES).astype(np.float32)

@@ -1,0 +1,97 @@
+"""A learning rate that sets itself."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew.core import reports
+from regrew.core.control import select
+from regrew.core.params import as_params, trained
+from regrew.core.reports import Report
+from regrew.core.types import Array, Method, Params, Scalar, Tree
+
+_MOMENTUM_STEPS = 2.5  # an optimizer's momentum alone makes windows of n steps agree by about this over n
+
+
+class Window(NamedTuple):
+    """A stretch of steps."""
+
+    first: Array
+    start: Params
+    previous: Params  # the move over the window before
+
+
+class State(NamedTuple):
+    inner: Tree
+    count: Array
+    rate: Array
+    window: Window | None
+    ceiling: Array
+    report: Report
+
+
+def paced(
+    make: Callable[[Scalar], Method],
+    rate: float,
+    *,
+    divergence: optax.Schedule | None = None,
+    ceiling: optax.Schedule | None = None,
+) -> Method:
+    """Runs `make(rate)`, steering the rate by rules that need neither the reward's scale nor the run's length.
+
+    With `divergence`, the rate follows whatever holds the method's "divergence" metric at that schedule. It
+    stays under a ceiling, which is the given schedule or else is learned by comparing θ's moves over
+    successive windows of steps: it rises while they agree, and falls about as 1/t once they undo each other.
+    """
+
+    def init(params: Params) -> State:
+        point, first = trained(as_params(params)), jnp.float32(rate)
+        window = (
+            None
+            if ceiling
+            else Window(jnp.int32(0), jax.tree.map(jnp.copy, point), optax.tree.zeros_like(point))
+        )
+        return State(
+            make(rate).init(params), jnp.int32(0), first, window, first, Report({"learning_rate": first})
+        )
+
+    def update(updates: Tree, state: State, params: Params = None, **extra: Any) -> tuple[Tree, State]:
+        updates, inner = make(state.rate).update(updates, state.inner, params, **extra)
+        report = Report({"learning_rate": state.rate})
+        if ceiling is None:
+            state = _compared(state, jax.lax.stop_gradient(trained(as_params(params))))
+        else:
+            state = state._replace(ceiling=jnp.float32(ceiling(state.count)))
+        following = state.ceiling
+        if divergence is not None:
+            found = jax.lax.stop_gradient(reports.merged(inner).metrics["divergence"])
+            factor = jnp.fmax(jnp.minimum((divergence(state.count) / jnp.abs(found)) ** 0.25, 1.2), 0.5)
+            following = jnp.minimum(state.rate * factor, following).astype(jnp.float32)
+        return updates, state._replace(inner=inner, count=state.count + 1, rate=following, report=report)
+
+    return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore
+
+
+def _compared(state: State, point: Params) -> State:
+    """Where a window ends, sets the ceiling by how its move agrees with the last one's."""
+    assert state.window is not None
+    first, start, previous = state.window
+    length, move = 10 + first // 8, optax.tree.sub(point, start)
+    agreement = _cosine(move, previous) - 0.1 - _MOMENTUM_STEPS / length
+    factor = ((first + length) / jnp.maximum(first, length)) ** (3 * agreement)
+    ceiling = (jnp.minimum(state.ceiling, 2 * state.rate) * factor).astype(jnp.float32)
+    ended = state._replace(window=Window(state.count, point, move), ceiling=ceiling)
+    window, ceiling = select(state.count == first + length, ended[3:5], state[3:5])
+    return state._replace(window=window, ceiling=ceiling)
+
+
+def _cosine(first: Params, second: Params) -> Array:
+    """Is 0 where θ stands still, so that the rate does not grow then."""
+    first, second = (
+        jax.tree.map(lambda leaf: jnp.nan_to_num(leaf.astype(jnp.float32)), x) for x in (first, second)
+    )
+    lengths = optax.tree.norm(first) * optax.tree.norm(second)
+    return jnp.where(lengths > 0, optax.tree.vdot(first, second) / lengths, 0)

@@ -1,0 +1,114 @@
+"""Estimators that need no log-probability: they differentiate the sampler, or perturb θ.
+
+Each is the plain estimator on a problem with another surrogate, so sharding and constraints apply as they are.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew.core import checks
+from regrew.core.params import statistics_of, trained, with_statistics
+from regrew.core.reports import Count, Report
+from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
+from regrew.estimators.score_function import score_function
+from regrew.problems import base
+from regrew.problems.lanes import Lanes
+from regrew.problems.surrogate import Terms, Weighting
+
+
+class _Pathwise(base.Wrapper):
+    def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Any, Tree, Report]:
+        return (lanes, key), *self.problem.draw(params, memory, key, lanes)[1:]
+
+    def surrogate(self, params: Params, batch: Any, weighting: Weighting) -> Terms:
+        lanes, key = batch
+        samples = self.problem.samples(params, key, lanes)
+        floats = [jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(samples.x)]
+        if samples.log_prob is not None and not any(floats):
+            raise ValueError("pathwise cannot differentiate a sampler of integers; use score_function")
+        values = base.channels(samples.reward, samples.cost)
+        return base.unweighted(lanes, values.mean(1) if values.ndim > 2 else values)
+
+
+def pathwise(problem: base.BaseProblem, batch_size: int) -> Method:
+    """Estimates ∇J = E ∇R_θ(sample(θ, key)), unbiased where the sampler and the reward are continuous in θ."""
+    base.checked(problem, "batch_size", batch_size)
+    if not problem.differentiable:
+        raise ValueError(
+            "pathwise cannot differentiate through a simulator's loop or a Python score; use score_function "
+            "or zeroth_order"
+        )
+    return score_function(problem.rebuilt(_Pathwise), batch_size)
+
+
+class _Pairs(NamedTuple):
+    lanes: Lanes
+    centre: Params
+    directions: Params  # one for each lane
+    values: Array  # (lanes, channels)
+    slopes: Array
+
+
+class _Smoothed(base.Wrapper):
+    """A lane is a pair of samples, at θ ± σu with the same key. The surrogate is the plane through them."""
+
+    def __init__(self, problem: base.BaseProblem, smoothing: Any) -> None:
+        super().__init__(problem)
+        self.smoothing = smoothing
+
+    def lanes(self, size: int) -> Lanes:
+        return Lanes(size)
+
+    def start(self, params: Params, lanes: Lanes) -> Tree:
+        return jnp.int32(0)
+
+    def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Any, Tree, Report]:
+        smoothing = self.smoothing(memory) if callable(self.smoothing) else self.smoothing
+        one, centre = self.problem.lanes(1), trained(params)
+
+        def pair(key: Key) -> tuple[Params, Report]:
+            direction_key, sample_key = jax.random.split(key)
+            direction = optax.tree.random_like(direction_key, centre)
+
+            def side(sign: Array) -> Report:
+                point = optax.tree.cast_like(
+                    optax.tree.add_scale(centre, sign * smoothing, direction), centre
+                )
+                point = with_statistics(point, statistics_of(params))
+                return self.problem.draw(point, self.problem.start(point, one), sample_key, one)[2]
+
+            return direction, jax.vmap(side)(jnp.array([1.0, -1.0]))
+
+        directions, reports = jax.vmap(pair)(lanes.keys(key))
+        values = base.channels(reports.metrics["reward"], reports.metrics.get("cost"))
+        slopes = (values[:, 0] - values[:, 1]) / (2 * smoothing)
+        metrics = {name: lanes.mean(value.mean(1)) for name, value in reports.metrics.items()}
+        counts = {
+            name: Count.of(lanes.sum(count.words[..., 1].sum(1))) for name, count in reports.counts.items()
+        }
+        return _Pairs(lanes, centre, directions, values.mean(1), slopes), memory + 1, Report(metrics, counts)
+
+    def surrogate(self, params: Params, batch: _Pairs, weighting: Weighting) -> Terms:
+        along = jax.vmap(optax.tree.vdot, (0, None))(
+            batch.directions, optax.tree.sub(trained(params), batch.centre)
+        )
+        return base.unweighted(batch.lanes, batch.values + along[:, None] * batch.slopes)
+
+
+def zeroth_order(
+    problem: base.BaseProblem, batch_size: int, smoothing: Scalar | Callable[[Array], Scalar] = 0.1
+) -> Method:
+    """Estimates ∇J from rewards alone: the mean of u·(R(θ + σu) − R(θ − σu)) / 2σ, with u ~ N(0, I).
+
+    It is unbiased for J smoothed by a Gaussian of spread σ = `smoothing`, and so off by O(σ²); σ may be a
+    schedule. `batch_size` counts samples, two for each direction, which share their random numbers.
+    """
+    pairs = -(-checks.count("batch_size", batch_size, least=2) // 2)
+    if not callable(smoothing):
+        checks.positive("smoothing", smoothing)
+    base.checked(problem, "batch_size", batch_size)
+    return score_function(problem.rebuilt(lambda problem: _Smoothed(problem, smoothing)), pairs)

@@ -1,0 +1,109 @@
+"""The eager loop: call a compiled chunk for a moment at a time, and between calls do what needs Python."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from regrew.core import checks, host, programs
+from regrew.core.control import hoist
+from regrew.core.reports import Status
+from regrew.core.types import Key, Metrics
+from regrew.training import history, loop
+from regrew.training import progress as bars
+from regrew.training.checkpoint import Checkpoint
+from regrew.training.run import Position, Run, TrainingError
+
+_CHUNK_SECONDS = 0.2
+_CHUNK_BYTES = 2**17
+
+
+class Compiled(NamedTuple):
+    program: programs.Program  # (position, key, steps) -> position, rows
+    capacity: int  # the most steps of one call
+    row_bytes: int
+
+
+def compiled(recipe: loop.Recipe, start: Position, key: Key) -> Compiled | None:
+    """Returns the recipe's loop, or None if the method closes over values that are being traced."""
+
+    def make() -> Compiled | None:
+        advance, constants = hoist(recipe.advance, start, key, numbers=True)
+        if checks.is_traced(constants):
+            return None
+        row = jax.tree.leaves(jax.eval_shape(advance, constants, start, key)[1])
+        row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in row)
+        capacity = max(1, _CHUNK_BYTES // max(row_bytes, 32))
+
+        def chunk(constants: list[Any], *args: Any) -> Any:
+            return loop.chunk(functools.partial(advance, constants), capacity, *args)
+
+        return Compiled(programs.build(chunk, constants, start, key, np.int32(0)), capacity, row_bytes)
+
+    settings = (recipe.until, recipe.monitor, recipe.every, recipe.output)
+    return programs.remembered(recipe.method.update, settings, (start, key), make)
+
+
+def drive(
+    chunk: Compiled,
+    position: Position,
+    earlier: Metrics,
+    key: Key,
+    steps: int,
+    folder: Checkpoint | None,
+    progress: bool | None,
+    callback: Callable[[int, Metrics], None] | None,
+) -> Run:
+    last = int(position.steps) + steps
+    if folder is not None:
+        position, earlier = folder.resume(earlier, last)
+    done, status, size, pieces = int(position.steps), Status(int(position.status)), 1, [earlier]
+    catching = host.catching() if chunk.program.calls_host else contextlib.nullcontext([])
+    with bars.bar(progress, steps, steps - (last - done)) as bar, catching as errors:
+        try:
+            while status == Status.OK and not errors and (done < last or not pieces[-1]):
+                began = time.perf_counter()
+                following, rows = chunk.program(position, key, np.int32(min(size, last - done)))
+                reached, code = int(following.steps), int(following.status)
+                size = _agreed(
+                    int(np.clip(size * _CHUNK_SECONDS / (time.perf_counter() - began), 1, chunk.capacity))
+                )
+                rows = history.first_rows(rows, reached - done)
+                # One statement with no call in it, so that Ctrl-C cannot part the position from its history.
+                position, pieces, first, done = following, [*pieces, rows], done, reached
+                status = Status(code)
+                bars.show(bar, rows)
+                if callback is not None:
+                    for index in range(done - first):
+                        callback(first + index + 1, {name: column[index] for name, column in rows.items()})
+                if folder is not None:
+                    folder.note(position, pieces)
+        except (KeyboardInterrupt, Exception) as error:
+            errors.append(error)
+    try:
+        if folder is not None:
+            folder.finish(position, pieces)
+    except OSError as error:
+        errors.append(error)
+    return _ended(position, done, status, history.joined(pieces), errors[0] if errors else None)
+
+
+def _agreed(size: int) -> int:
+    """Processes must take the same steps in each call, though their clocks differ."""
+    return size if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(size)))
+
+
+def _ended(position: Position, steps: int, status: Status, rows: Metrics, error: BaseException | None) -> Run:
+    if error is not None:
+        status = Status.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Status.HOST_ERROR
+    run = loop.finished(position._replace(steps=steps, status=status), rows)  # pyright: ignore
+    if status < Status.NOT_FINITE:
+        return run
+    cause = status.message if error is None else f"{type(error).__name__}: {error}"
+    message = f"training failed at step {steps + 1}: {cause}. This error's .run holds the {steps} good steps"
+    raise TrainingError(message, run) from error

@@ -1,0 +1,180 @@
+"""Many runs in one compiled program."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.extend.core import subjaxprs
+from jax.sharding import Mesh
+
+from regrew.core import checks, programs
+from regrew.core.control import hoist
+from regrew.core.reports import Status
+from regrew.core.types import Array, Key, Method, Params
+from regrew.problems.sharded import Split
+from regrew.training import progress as bars
+from regrew.training.run import Run
+from regrew.training.train import train
+
+_CPU_CHUNK_BYTES = 2**26  # more members at once than this only cost memory
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Sweep:
+    """The runs of a sweep.
+
+    Attributes:
+        runs: One `Run` of NumPy arrays, whose first axis is the members.
+        labels: Each member's hyperparameters and "seed", by name. Seeds vary fastest.
+    """
+
+    runs: Run
+    labels: dict[str, np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.labels["seed"])
+
+    def __getitem__(self, member: int) -> Run:
+        run = jax.tree.map(lambda leaf: leaf[member], self.runs)
+        history = {name: rows[: int(run.steps)] for name, rows in run.history.items()}
+        return dataclasses.replace(run, steps=int(run.steps), status=Status(int(run.status)), history=history)
+
+    def select(self, **labels: Any) -> "Sweep":
+        """Returns the members that have these labels."""
+        chosen = np.ones(len(self), bool)
+        for name, value in labels.items():
+            checks.one_of("a label", name, list(self.labels))
+            checks.one_of(name, value, np.unique(self.labels[name]).tolist())
+            chosen &= self.labels[name] == value
+        return Sweep(*jax.tree.map(lambda leaf: leaf[chosen], (self.runs, self.labels)))
+
+    def table(self) -> dict[str, np.ndarray]:
+        """Returns one row for each member, for `pandas.DataFrame`: labels, steps, status and last metrics."""
+        last = {name: rows[:, -1] for name, rows in self.runs.history.items() if rows.ndim == 2}
+        statuses = np.array([Status(code).name for code in self.runs.status])
+        return self.labels | {"steps": self.runs.steps, "status": statuses} | last
+
+    def __repr__(self) -> str:
+        grid = " × ".join(f"{len(np.unique(values))} {name}" for name, values in self.labels.items())
+        return f"Sweep({len(self)} runs of {grid}; {np.sum(self.runs.status >= Status.NOT_FINITE)} failed)"
+
+
+def member_keys(key: Key, seed: Any) -> tuple[Key, Key]:
+    """Returns the keys that a sweep's member with this seed gives to `params` and to `train`."""
+    first, second = jax.random.split(jax.random.fold_in(key, seed))
+    return first, second
+
+
+def sweep(
+    method: Method | Callable[..., Method],
+    params: Params | Callable[[Key], Params],
+    key: Key,
+    steps: int,
+    *,
+    seeds: int = 1,
+    grid: Mapping[str, Sequence[float]] | None = None,
+    chunk_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Sweep:
+    """Trains every combination of `grid` with every seed. A member that fails only sets its own status.
+
+    Args:
+        method: A method, or a function that makes one from the grid's names as keywords. The values are
+            traced, so they can be rates, strengths and limits, but not sizes.
+        params: The start, or a function from a key to one, such as `problem.init`.
+        key: With a member's seed, it gives that member's keys: see `member_keys`.
+        steps: The most steps of each run.
+        seeds: How many seeds.
+        grid: The values of each hyperparameter.
+        chunk_size: The members that run at once; by default as many as suit the device's memory.
+        mesh: Devices to split the members over.
+        progress: Whether to show a bar. Ctrl-C returns the members that have finished.
+        **options: `until`, `monitor`, `every` and `output`, as for `train`.
+    """
+    labels, key = _labels(grid or {}, checks.count("seeds", seeds)), checks.key(key)
+    if grid and not callable(method):
+        raise TypeError(f"with a grid, method must be a function of {', '.join(grid)} that returns a method")
+    if callable(method):  # with plain numbers, so that the method's own checks can read them
+        for name, values in (grid or {}).items():
+            for value in (np.min(values), np.max(values)):
+                method(**{other: labels[other][0].item() for other in grid or ()} | {name: value.item()})
+
+    def member(key: Key, label: dict[str, Array]) -> Run:
+        init_key, run_key = member_keys(key, label["seed"])
+        made = method(**{name: label[name] for name in grid or ()}) if callable(method) else method
+        return train(made, params(init_key) if callable(params) else params, run_key, steps, **options)
+
+    pure, constants = hoist(member, key, {name: values[0] for name, values in labels.items()})
+    total, devices = len(labels["seed"]), 1 if mesh is None else mesh.size
+    if chunk_size is None:
+        chunk_size = devices * _members_that_fit(functools.partial(pure, constants), key, labels)
+    chunks = -(-total // checks.count("chunk_size", chunk_size))
+    size = devices * -(-total // (chunks * devices))
+
+    members = jax.vmap(pure, (None, None, 0))
+    if mesh is not None:
+        split = Split(mesh)
+        members = split.map(members, (split.whole, split.whole, split.lanes), split.lanes)
+
+    def chunk(first: int) -> dict[str, np.ndarray]:
+        return {
+            name: values[np.minimum(np.arange(first, first + size), total - 1)]
+            for name, values in labels.items()
+        }
+
+    program, pieces = programs.build(members, constants, key, chunk(0)), []
+    with bars.bar(progress, total, unit="run") as bar:
+        try:
+            for first in range(0, total, size):
+                pieces.append(multihost_utils.process_allgather(program(key, chunk(first)), tiled=True))
+                bar.update(min(size, total - first))
+        except KeyboardInterrupt:
+            if not pieces:
+                raise
+    done = min(total, size * len(pieces))
+    runs = jax.tree.map(lambda *leaves: np.concatenate(leaves)[:done], *pieces)
+    return Sweep(runs, {name: values[:done] for name, values in labels.items()})
+
+
+def _labels(grid: Mapping[str, Sequence[float]], seeds: int) -> dict[str, np.ndarray]:
+    for name, values in grid.items():
+        checks.require(
+            f"grid[{name!r}]",
+            values,
+            lambda x: x.ndim == 1 and len(x) and np.all(x == x),
+            "a list of numbers",
+        )
+    if "seed" in grid:
+        raise ValueError('the grid cannot have a "seed"; give their number as seeds=')
+    axes = {name: np.asarray(values, float) for name, values in grid.items()} | {"seed": np.arange(seeds)}
+    return dict(
+        zip(axes, (values.ravel() for values in np.meshgrid(*axes.values(), indexing="ij")), strict=True)
+    )
+
+
+def _members_that_fit(member: Callable[..., Run], key: Key, labels: dict[str, np.ndarray]) -> int:
+    """Bounds a member's memory by the arrays of its traced program, which costs no compilation."""
+    traced = jax.make_jaxpr(member)(key, {name: values[0] for name, values in labels.items()})
+    results = sum(map(_bytes, traced.jaxpr.outvars))
+    programs.require_memory(
+        f"keeping {len(labels['seed']):,} runs", 2 * results * len(labels["seed"]), "fewer runs or steps"
+    )
+    room = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else programs.available_memory() // 2
+    return max(1, room // (results + 4 * _largest(traced.jaxpr)))
+
+
+def _largest(jaxpr: Any) -> int:
+    """Returns the most bytes that one operation produces."""
+    own = (sum(map(_bytes, equation.outvars)) for equation in jaxpr.eqns)
+    return max(itertools.chain(own, map(_largest, subjaxprs(jaxpr))), default=0)
+
+
+def _bytes(variable: Any) -> int:
+    return variable.aval.size * variable.aval.dtype.itemsize if hasattr(variable.aval, "size") else 0
