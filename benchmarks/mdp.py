@@ -133,7 +133,7 @@ def warm_up_numba():
 
 
 def solve():
-    """Sparse MDPs of growing size. Of the peers' methods, the best four go on to the second size and one to the last."""
+    """Sparse MDPs. The peers' four best methods go on to the second size, and the best one to the last."""
     warm_up_numba()
     # At a discount of 0.99 the peers would need many minutes for the largest grid.
     families = {
@@ -242,9 +242,9 @@ def cartpole():
         return statistics.median(steps), f"{sum(map(math.isfinite, steps))} of {seeds}"
 
     ours, solved = median_steps(rg.qreps.sampled(problem))
-    theirs, peer_solved = median_steps(rg.qreps.sampled(problem, loss="empirical"))
+    theirs, peer_solved = median_steps(rg.auto(problem))
     details = {"solved": solved, "peer solved": peer_solved}
-    yield harness.row("qreps.sampled on CartPole-v1", "the empirical loss", ours, theirs, "steps", **details)
+    yield harness.row("qreps.sampled on CartPole-v1", "rg.auto", ours, theirs, "steps", **details)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from regrew.core.types import Array
 from regrew.mdp.iteration import MAX_ITERATIONS, Discounted, iterate
 from regrew.mdp.tabular import Tabular, as_table, distributions, require_shape, require_tabular
 
+_MAX_SWEEPS = 64 * MAX_ITERATIONS
+
 
 def value(mdp: Tabular, policy: Any) -> Array:
     """Returns the expected discounted return E Σ γᵗ rₜ of action probabilities `policy` (S, A).
@@ -76,28 +78,31 @@ def _accumulate(chain: Discounted, rewards: Array) -> Array:
 
 def _spread(chain: Discounted, source: Array) -> Array:
     """Solves d = source + γPᵀd."""
-    if chain.factorizable:
-        mass = jnp.linalg.solve(chain.matrix().T, source)
-        # The total is known, and is where rounding is magnified by 1 / (1 − γ).
-        share = jnp.abs(mass) / jnp.maximum(jnp.sum(jnp.abs(mass)), jnp.finfo(mass.dtype).tiny)
-        return mass + share * (jnp.sum(source) / chain.stopping - jnp.sum(mass))
+    mass = jnp.linalg.solve(chain.matrix().T, source) if chain.factorizable else _series(chain, source)
+    # The total is known, and is where rounding is magnified by 1 / (1 − γ).
+    return _with_total(mass, jnp.sum(source) / chain.stopping)
 
-    # Sum by parts: with mₜ = (Pᵀ)ᵗ·source, (1 − γ)d = m₀ + Σ γᵗ(mₜ − mₜ₋₁), which ends when the chain has mixed.
+
+def _series(chain: Discounted, source: Array) -> Array:
+    """Sums (1 − γ)d = m₀ + Σ γᵗ(mₜ − mₜ₋₁), mₜ = (Pᵀ)ᵗ·source, which ends as soon as the chain has mixed."""
+
     def add_term(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         total, term, sweeps = carry
-        term = chain.discount * chain.kernel.push(term)
         # Each term sums to 0. What rounding adds to that sum would only decay at the rate γ.
-        term -= (
-            jnp.abs(term) * jnp.sum(term) / jnp.maximum(jnp.sum(jnp.abs(term)), jnp.finfo(term.dtype).tiny)
-        )
+        term = _with_total(chain.discount * chain.kernel.push(term), 0)
         return total + term, term, sweeps + 1
 
     goal = 16 * jnp.finfo(source.dtype).eps * chain.stopping * jnp.sum(jnp.abs(source))
-    limit = 64 * MAX_ITERATIONS
     first = chain.discount * (chain.kernel.push(source) - source)
     total, _, sweeps = jax.lax.while_loop(
-        lambda carry: (jnp.sum(jnp.abs(carry[1])) > goal) & (carry[2] < limit),
+        lambda carry: (jnp.sum(jnp.abs(carry[1])) > goal) & (carry[2] < _MAX_SWEEPS),
         add_term,
         (source + first, first, jnp.int32(0)),
     )
-    return jnp.where(sweeps < limit, total / chain.stopping, jnp.nan)
+    return jnp.where(sweeps < _MAX_SWEEPS, total / chain.stopping, jnp.nan)
+
+
+def _with_total(mass: Array, total: Array | int) -> Array:
+    """Returns `mass` with each entry moved in proportion to its size, so that they sum to `total`."""
+    size = jnp.maximum(jnp.sum(jnp.abs(mass)), jnp.finfo(mass.dtype).tiny)
+    return mass + jnp.abs(mass) * ((total - jnp.sum(mass)) / size)

@@ -87,7 +87,8 @@ def random(
     """
     sizes = {"n_states": n_states, "n_actions": n_actions, "successors": successors}
     shape = tuple(checks.count(name, size) for name, size in sizes.items())
-    return Tabular.sparse(*_random_tables(checks.key(key), shape), discount)
+    next_states, probabilities, rewards = _random_tables(checks.key(key), shape)
+    return Tabular.sparse(next_states, probabilities, rewards, discount)
 
 
 @jax.jit(static_argnames="shape")

@@ -1,7 +1,7 @@
 """Transition probabilities, dense or sparse, as a linear map."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ def take(table: Array, indices: Array) -> Array:
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def fold(combine: jnp.ufunc, table: Array) -> Array:
+def fold(combine: Any, table: Array) -> Array:
     """Reduces the last axis. A short one is unrolled, so that XLA vectorizes across rows, in one pass."""
     if table.shape[-1] > _UNROLLED:
         return combine.reduce(table, axis=-1)

@@ -97,7 +97,8 @@ def solve(
             "Raise max_iterations" if iterations == max_iterations else "Use float64 or a larger tolerance"
         )
         warnings.warn(
-            f"solve did not converge: after {iterations} iterations the values may be off by {error:.3g}. {remedy}",
+            f"solve did not converge: after {iterations} iterations the values may be off by "
+            f"{error:.3g}. {remedy}",
             RuntimeWarning,
             stacklevel=2,
         )

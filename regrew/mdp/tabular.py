@@ -162,7 +162,7 @@ def require_shape(name: str, table: Any, shape: tuple[int, ...], layout: str) ->
 
 
 def distributions(name: str, table: Any) -> Any:
-    """Checks that the last axis holds probabilities, and returns them with the rounding in their sum removed."""
+    """Checks that the last axis holds probabilities, and returns them scaled to sum to 1."""
     if checks.is_traced(table):
         return table
     _require_each(name, table, lambda x: x >= 0, "non-negative probabilities")

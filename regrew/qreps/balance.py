@@ -44,7 +44,7 @@ def minimize_tabular(program: Program, values: Array) -> tuple[Array, Array]:
 
 
 def minimize_linear(program: Program, features: Array, weights: Array) -> tuple[Array, Array]:
-    """Returns the best θ for Q = features·θ, searching from `weights`, and the imbalance left in Φᵀd = Φᵀp."""
+    """Returns the best θ for Q = Φθ, searching from `weights`, and the imbalance left in Φᵀd = Φᵀp."""
     size = jnp.max(jnp.abs(features), axis=(0, 1))
     size = jnp.where(size > 0, size, 1)
     sharpness = jnp.maximum(program.eta, program.alpha)

@@ -114,7 +114,7 @@ class Learner:
         return jax.nn.softmax(jnp.append(jnp.log(w) + tilt, jnp.log(absorbed)))[:-1] * (w.sum() + absorbed)
 
     def surrogate(self, terms: Terms, z: Array, w: Array, eta: Scalar, alpha: Scalar) -> Array:
-        """Returns a number whose gradient is η times the error's, plus that of the fitted model's regression."""
+        """Returns a number whose gradient is η times the error's, plus that of the fit's regression."""
         leaving, regression = z - w, 0
         if terms.fitted is not None:
             miss = _sampled_tilt(jax.lax.stop_gradient(terms), eta, alpha) - terms.fitted

@@ -65,8 +65,8 @@ def sampled(
         problem: From `rg.episodes`, with discrete actions.
         eta, alpha: The step sizes for the occupancy and the policy, in units of 1 / reward. One stands for
             both; with neither, they follow the spread of the Bellman errors.
-        loss: What goes in the exponent. "visits" averages Δ̂ over the visits to each state and action, and is
-            the default for numbered states; "fitted", the default otherwise, regresses it on them. "empirical"
+        loss: What goes in the exponent. "visits" averages Δ̂ over the visits to each state and action, the
+            default for numbered states; "fitted", the default otherwise, regresses it on them. "empirical"
             takes Δ̂ itself, as printed, and can learn the wrong policy where transitions are random.
         solver: "direct" descends the loss; "game" plays the sampler against the learner.
         batch_size: Episodes a round: 256 for numbered states, else 8.
@@ -81,7 +81,8 @@ def sampled(
         raise TypeError(f"problem must be made by rg.episodes, and not be sharded; got {problem!r}")
     if not isinstance(problem.env.actions, spaces.Discrete):
         raise ValueError(
-            f"Q-REPS sums over actions, so they must be Discrete, not continuous or composite; got {problem.env.actions}"
+            "Q-REPS sums over actions, so they must be Discrete, not continuous or composite; "
+            f"got {problem.env.actions}"
         )
     if problem.runner.policy.carry is not None:
         raise ValueError("Q-REPS needs a policy of the current observation alone; got a recurrent network")
@@ -228,8 +229,10 @@ class _Rounds:
         parts = Weights(
             adam(weights.policy, *rates), adam(weights.critic, 0.01, 3e-3), adam(weights.tilt, 0.05, 1e-3)
         )
-        return optax.partition(parts._asdict(), Weights(*Weights._fields))
+        return optax.partition(parts._asdict(), Weights(*Weights._fields))  # pyright: ignore
 
 
 def _network(problem: Episodes, outputs: int) -> Any:
-    return (networks.Default if problem.env.observations is None else networks.table)(outputs)
+    from regrew.episodes.default_networks import Default, table  # imports flax
+
+    return (Default if problem.env.observations is None else table)(outputs)

@@ -24,8 +24,10 @@ def test_value_gradient_and_occupancy_match_linear_algebra(size, discount):
 
     value, gradient, found = evaluate(model, policy)
     assert value == pytest.approx(values[0], rel=1e-5)
-    np.testing.assert_allclose(found, occupancy, atol=1e-5)
-    np.testing.assert_allclose(gradient, theorem, atol=1e-4 * np.abs(theorem).max())
+    # Mass is carried over up to 1 / (1 − γ) steps, by probabilities rounded to float32.
+    rounding = 2e-6 + 1e-7 / (1 - discount)
+    assert np.abs(found - occupancy).sum() <= rounding
+    np.testing.assert_allclose(gradient, theorem, atol=2 * rounding * np.abs(theorem).max())
 
 
 def test_second_derivatives_match_finite_differences():
