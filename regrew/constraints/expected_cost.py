@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.constraints.moments import Moments
+from regrew.constraints.gauge import Gauge, Window
+from regrew.constraints.moments import Moments, spread
 from regrew.constraints.multipliers import Rule, Signal, scale_free
 from regrew.constraints.priced import Priced, collected, paired, unpaired
 from regrew.core import chain, checks
@@ -17,8 +18,8 @@ from regrew.estimators import base
 from regrew.estimators.score_function import score_function
 from regrew.problems.base import BaseProblem, checked
 
-# How much of its weight a sample keeps from one step to the next.
-_SMOOTHED, _RECENT = 0.6, 0.9
+# How much of its weight a sample keeps from step to step: for the price, the verdict and the scales.
+_MEMORIES = (0.6, 0.9, 1.0)
 
 
 class Feasibility(NamedTuple):
@@ -44,8 +45,8 @@ class State(NamedTuple):
     report: Report
     feasibility: Feasibility
     price: Array
-    worst: Array  # the largest violation so far
-    moments: tuple[Moments, ...]  # smoothed, recent, and of the whole run
+    gauge: Gauge
+    moments: Moments  # a row for each of the memories
 
 
 def lagrangian(
@@ -89,44 +90,38 @@ def lagrangian(
         )
         zeros = jnp.zeros(_cost_shape(report, limit), float)
         feasibility = Feasibility(zeros > 0, zeros, zeros + jnp.inf, zeros, zeros)
-        none = Moments.none(1 + zeros.size)
+        none = jax.vmap(lambda: Moments.none(1 + zeros.size), axis_size=len(_MEMORIES))()
         return State(
             inner.init(paired(params, zeros)),
             _report(feasibility, zeros),
             feasibility,
             zeros,
-            zeros,
-            (none,) * 3,
+            Gauge.start(zeros),
+            none,
         )
 
     def estimate(state: State, params: Params, key: Key) -> tuple[Params, State]:
         shape = state.price.shape
+
+        def window(moments: Moments) -> Window:
+            mean, variance, stderr = (
+                part[1:].reshape(shape) for part in (moments.mean, moments.variance, moments.stderr)
+            )
+            return Window(mean - limit, variance, stderr)
+
         with chain.one_update():
             descent, inner_state = inner.update(None, state.estimator, paired(params, state.price), key=key)  # pyright: ignore
         drawn, inner_state = collected(inner_state)
-        smoothed, recent, whole = moments = tuple(
-            old.pooled(drawn, memory)
-            for old, memory in zip(state.moments, (_SMOOTHED, _RECENT, 1.0), strict=True)
-        )
-
-        def costs(channels: Array) -> Array:
-            return channels[1:].reshape(shape)
-
-        worst = jnp.maximum(state.worst, costs(drawn.mean) - limit)
-        # The worst violation gives a scale to a cost that does not vary from sample to sample.
-        cost_scale = _root_or_one(costs(whole.variance) + (worst / 3) ** 2)
-        signal = Signal(
-            costs(drawn.mean) - limit,
-            costs(smoothed.mean) - limit,
-            cost_scale,
-            _root_or_one(whole.variance[0]),
-        )
+        moments = jax.vmap(Moments.pooled, (0, None, 0))(state.moments, drawn, jnp.array(_MEMORIES))
+        now, smoothed, recent, whole = map(window, [drawn, *map(Moments._make, zip(*moments, strict=True))])
+        gauge = state.gauge.updated(now, smoothed, recent, whole, state.price)
+        signal = Signal(now.violation, smoothed.violation, gauge.scale, spread(moments.variance[-1, 0]))
         multiplier, price = rule(state.feasibility.multiplier, signal)
 
-        cost, stderr = costs(recent.mean), costs(recent.stderr)
-        met = cost - limit <= jnp.where(jnp.isfinite(stderr), 3 * stderr, 0) + 1e-3 * cost_scale
-        feasibility = Feasibility(met, cost, stderr, jnp.maximum(cost - limit, 0), multiplier)
-        state = State(inner_state, _report(feasibility, price), feasibility, price, worst, moments)  # pyright: ignore
+        margin = jnp.where(jnp.isfinite(recent.stderr), 3 * recent.stderr, 0) + 1e-3 * gauge.scale
+        cost, violation = moments.mean[1, 1:].reshape(shape), jnp.maximum(recent.violation, 0)
+        feasibility = Feasibility(violation <= margin, cost, recent.stderr, violation, multiplier)
+        state = State(inner_state, _report(feasibility, price), feasibility, price, gauge, moments)  # pyright: ignore
         return jax.tree.map(jnp.negative, unpaired(descent)[0]), state
 
     return base.estimator(init, estimate)
@@ -154,7 +149,3 @@ def _cost_shape(report: Report, limit: Array) -> tuple[int, ...]:
     if limit.shape not in {(), shape}:
         raise ValueError(f"limit must be a number or have the cost's shape, {shape}; got shape {limit.shape}")
     return shape
-
-
-def _root_or_one(variance: Array) -> Array:
-    return jnp.sqrt(jnp.where(variance > 0, variance, 1))

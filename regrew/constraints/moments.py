@@ -31,3 +31,8 @@ class Moments(NamedTuple):
     @property
     def stderr(self) -> Array:
         return jnp.where(self.effective > 1, jnp.sqrt(self.variance / (self.effective - 1)), jnp.inf)
+
+
+def spread(variance: Array) -> Array:
+    """Returns the standard deviation as a unit to divide by: 1 where nothing has varied yet."""
+    return jnp.sqrt(jnp.where(variance > 0, variance, 1))

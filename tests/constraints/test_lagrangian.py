@@ -96,6 +96,14 @@ def test_damped_rules_settle_where_plain_ascent_circles(update, settles):
     assert run.history["feasible"][-300:].all() == settles
 
 
+def test_a_far_start_is_forgotten():
+    """Maximize −(θ − 2)² subject to θ² ≤ 1: θ* = λ* = 1. At the farthest start the cost is 10⁶."""
+    problem = rg.Problem(lambda *_: 0.0, lambda *_: 0.0, lambda x, _: -((x - 2) ** 2), cost=lambda x, _: x**2)
+    method = optax.chain(lagrangian(problem, 1, 2), optax.sgd(0.01))
+    runs = jax.jit(jax.vmap(lambda start: rg.train(method, start, KEY, 3000)))(jnp.array([0, 10, 100, 1e3]))
+    np.testing.assert_allclose([runs.params, feasibility(runs).multiplier], 1, atol=0.01)
+
+
 def test_an_impossible_limit_is_reported():
     run = rg.train(
         optax.chain(lagrangian(arms([0.0, 1.0], [1.0, 2.0]), 0.5, 32), optax.adam(0.05)), [0, 0], KEY, 5000
@@ -131,11 +139,11 @@ def test_a_constrained_mdp_ends_at_its_randomized_optimum():
     ]
     mdp = rg.mdp.Tabular(transitions, [[0.3, 0], [0.5, 0], [0.2, 1]], 0.9, [1, 0, 0])
     problem = rg.episodes(mdp, discount=0.9, cost=lambda obs, action, next_obs: action == 1)
-    method = optax.chain(lagrangian(problem, 4, 64), optax.adam(optax.linear_schedule(0.05, 0, 1000)))
+    method = optax.chain(lagrangian(problem, 4, 128), optax.adam(optax.linear_schedule(0.05, 0, 1000)))
     run = rg.train(method, problem.init(KEY), KEY, 1000)
     chances = [np.exp(problem.policy(run.params, state).log_prob(1)) for state in range(3)]
-    # Across seeds the first chance spreads by about 0.007: 4 of those. The occupancy LP gives the answer.
-    np.testing.assert_allclose(chances, [0.0785, 1, 1], atol=0.03)
+    # The occupancy LP gives (0.0785, 1, 1). The tolerance is about 4 times the spread across seeds.
+    assert chances[0] == pytest.approx(0.0785, abs=0.01) and min(chances[1:]) > 0.97
     assert feasibility(run).met
 
 
