@@ -144,7 +144,7 @@ def vectors(n):
     yield "total_variation", prox.total_variation(0.5), {"pyproximal": numpy_peer(pp.TV((n,), 0.5))}
     # jaxopt's wrapper fails on this JAX, so its kernel is called directly. Without numba it runs in Python.
     pool = {"jaxopt's kernel": isotonic._isotonic_l2_pav_numba}
-    yield "monotone", prox.monotone(), pool if isotonic.NUMBA_AVAILABLE or n <= 10_000 else {}
+    yield "monotone", prox.monotone(increasing=False), pool if isotonic.NUMBA_AVAILABLE or n <= 10_000 else {}
     yield "fused_lasso", prox.fused_lasso(0.2, 0.5), {}
     yield "sorted_l1", prox.sorted_l1(np.linspace(1, 0, n), -1), {}
     yield "second_order_cone", prox.second_order_cone(), {}
