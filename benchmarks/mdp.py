@@ -60,16 +60,16 @@ class Model:
 
         return {"tranMatProbs": nested(self.matrix.data), "tranMatColumns": nested(self.matrix.indices)}
 
-    def quantecon(self, method, k=20):
+    def quantecon(self, epsilon, method, k=20):
         program = self.program
-        return lambda: program.solve(method, epsilon=2 * TOLERANCE, max_iter=10**6, k=k).v
+        return lambda: program.solve(method, epsilon=epsilon, max_iter=10**6, k=k).v
 
-    def mdpsolver(self, algorithm, update="standard", parallel=True):
+    def mdpsolver(self, epsilon, algorithm, update="standard", parallel=True):
         model = mdpsolver.model()
         model.mdp(discount=self.discount, rewards=self.rewards.tolist(), **self.lists)
 
         def solve():
-            model.solve(algorithm, 2 * TOLERANCE, update, parallel=parallel)
+            model.solve(algorithm, epsilon, update, parallel=parallel)
             return model
 
         return solve
@@ -87,14 +87,16 @@ PEERS = [
 ]
 
 
-def peer_seconds(peer, models, truths):
-    """Returns the best time of a peer's loop over models, or infinity if it misses the tolerance."""
+def peer_seconds(peer, models, truths, epsilon=2 * TOLERANCE):
+    """Returns the best time of a peer's loop over models, at the loosest ε that meets the tolerance."""
     times = []
     while len(times) < harness.sized(smoke=1, cpu=10) and sum(times) < 0.5:
-        solves, results = [getattr(model, peer[0])(*peer[1:]) for model in models], []
+        solves, results = [getattr(model, peer[0])(epsilon, *peer[1:]) for model in models], []
         times.append(harness.seconds(lambda: results.extend(solve() for solve in solves)))  # noqa: B023
     values = [result if peer[0] == "quantecon" else result.getValueVector() for result in results]
-    return min(times) if np.abs(np.array(values) - truths).max() <= TOLERANCE else math.inf
+    if np.abs(np.array(values) - truths).max() <= TOLERANCE:
+        return min(times)
+    return peer_seconds(peer, models, truths, epsilon / 2) if epsilon > TOLERANCE / 2 else math.inf
 
 
 def compare(work, solve, mdp, models, truths, peers):
@@ -129,7 +131,7 @@ def true_values(model, mdp):
 def warm_up_numba():
     for dense in (False, True):
         for method in ("mpi", "pi", "vi"):
-            Model(rg.mdp.chain(), dense).quantecon(method)()
+            Model(rg.mdp.chain(), dense).quantecon(TOLERANCE, method)()
 
 
 def solve():
@@ -147,7 +149,8 @@ def solve():
             model = Model(mdp)
             work = f"{family}, {size:,} states, discount {model.discount:.2f}"
             row, ranked = compare(work, optimal_values, mdp, [model], true_values(model, mdp), peers)
-            peers = ranked[:4] if peers is PEERS else ranked[:1]
+            ranked = [peer for peer in ranked if peer != ("quantecon", "pi")]  # its factors outgrow memory
+            peers = ranked[: 4 if peers is PEERS else 1]
             yield row
 
 
