@@ -176,8 +176,8 @@ def large(residual=1e-4):
             "trust-constr": (trust_constr(f, g, size), 60, itertools.product([size**0.5], [0.1, 1e-5])),
             "Cooper": (
                 cooper_descent(weights, target),
-                400,
-                itertools.product([8e-3, 5e-3, 3e-3], [3e-1, 1.0, 3.0]),
+                600,
+                itertools.product([2e-3, 3e-3, 5e-3], [3.0, 2.0, 5.0]),
             ),
         }
         for name, (solve, steps, grid) in peers.items():
