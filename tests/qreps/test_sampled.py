@@ -23,7 +23,7 @@ def table(run):
     [("visits", "direct", 0.456743), ("visits", "game", 0.456743), ("empirical", "direct", 0.591282)],
 )
 def test_one_round_with_much_data_is_the_exact_one(loss, solver, expected):
-    # Over seeds the chance has a standard deviation of 0.003 or less; the two losses are 45 of them apart.
+    # Over seeds the chance has a standard error of 0.002 to 0.003; the two losses are 45 of them apart.
     problem = rg.episodes(models.gamble())
     method = qreps.sampled(problem, 1, 1, loss=loss, solver=solver, batch_size=2000, inner_steps=2000)
     assert table(trained(problem, method, 1))[0, 1] == pytest.approx(expected, abs=4 * 0.003)
@@ -41,6 +41,19 @@ def test_the_defaults_come_within_two_percent_of_the_optimum(make):
     (transitions, rewards), discount = models.tables(model), float(model.discount)
     best = models.by_policy_iteration(transitions, rewards, discount)
     assert models.values_of(transitions, rewards, policy, discount)[0] >= 0.98 * best[0]
+
+
+def test_an_episodes_end_counts_as_an_absorbing_state():
+    lake = mdp.from_gymnasium("FrozenLake-v1", 0.99)
+
+    def step(state, action, key):
+        following = lake.sample_next(state, action, key)
+        return following, following % 16, lake.rewards[state, action], following == 16
+
+    env = rg.Env(lambda key: (0, 0), step, rg.spaces.Discrete(4), 200, observations=rg.spaces.Discrete(16))
+    problem = rg.episodes(env)
+    policy = np.vstack([table(trained(problem, qreps.sampled(problem), 60)), np.full(4, 0.25)])
+    assert models.values_of(*models.tables(lake), policy, 0.99)[0] >= 0.98 * 0.54202593
 
 
 def test_a_fitted_expectation_is_not_lured_by_luck_and_respects_termination():
