@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from regrew import prox
@@ -199,6 +199,9 @@ def test_random_convex_programs_agree_with_cvxpy(kind, size, seed):
     assert found.success
     assert found.value == pytest.approx(value, abs=3e-4)
     np.testing.assert_allclose(found.x, x.value, atol=1e-3)
+    # Multipliers jump where the active set changes, so they cannot be compared within tolerance of that.
+    margins = np.abs(np.r_[x.value, g @ x.value - b, x.value @ x.value - 2])
+    assume(not np.any((margins > 1e-7) & (margins < 1e-4)))
     ours = (
         found.inequality_multipliers["linear"],
         found.inequality_multipliers["ball"],
