@@ -33,9 +33,7 @@ def compiled(function):
 def slsqp(f, inequality, equality, bounds, tolerance):
     """Returns `solve(x0, *args)`. The functions take `(x, *args)` and compile once."""
     kinds = {"ineq": inequality and (lambda *args: -inequality(*args)), "eq": equality}
-    limits = [
-        {"type": k, "fun": compiled(c), "jac": compiled(jax.jacobian(c))} for k, c in kinds.items() if c
-    ]
+    limits = [{"type": k, "fun": compiled(c), "jac": compiled(jax.jacobian(c))} for k, c in kinds.items() if c]
     value, gradient = compiled(f), compiled(jax.grad(f))
     options = {
         "bounds": bounds and scipy.optimize.Bounds(*bounds),
@@ -80,9 +78,7 @@ def small():
         costs = harness.side_by_side(lambda: many(limits), lambda: [theirs(least).x for least in limits])
         found = many(limits)
         assert found.success.all()
-        yield harness.row(
-            f"{len(limits):,} programs", "SLSQP", *costs, iterations=int(found.iterations.max())
-        )
+        yield harness.row(f"{len(limits):,} programs", "SLSQP", *costs, iterations=int(found.iterations.max()))
 
 
 def large_program(xp, weights, target):
@@ -217,9 +213,7 @@ def overhead():
         ),
     }
     key, steps = jax.random.key(0), harness.sized(smoke=2, cpu=50)
-    for (name, (make, cost, limit, batch)), estimator in itertools.product(
-        cases.items(), [rg.score_function, rg.page]
-    ):
+    for (name, (make, cost, limit, batch)), estimator in itertools.product(cases.items(), [rg.score_function, rg.page]):
         free, costly = make(None), make(cost)
         params = free.init(key) if hasattr(free, "init") else jnp.zeros(100)
         if estimator is rg.page:  # as printed, so that both methods refresh at the same steps
@@ -229,9 +223,7 @@ def overhead():
             optax.chain(each, optax.sgd(1e-9))
             for each in (lagrangian(costly, limit, batch, estimator=estimator), estimator(free, batch))
         ]
-        calls = [
-            functools.partial(rg.train, method, params, key, steps, progress=False) for method in methods
-        ]
+        calls = [functools.partial(rg.train, method, params, key, steps, progress=False) for method in methods]
         yield harness.row(f"{steps} steps of {name}", "no constraint", *harness.side_by_side(*calls))
 
 
@@ -278,9 +270,7 @@ def hock_schittkowski():
     for kind, target in enumerate(["the recorded value", "the better solver's value"]):
         ours, theirs = ([n for n, result in results.items() if not result[kind][side]] for side in (0, 1))
         work = f"{len(results)} problems, to {target}"
-        yield harness.row(
-            work, "SLSQP", len(ours), len(theirs), "failures", missed=ours, **{"peer missed": theirs}
-        )
+        yield harness.row(work, "SLSQP", len(ours), len(theirs), "failures", missed=ours, **{"peer missed": theirs})
 
 
 def safe_policy():
@@ -305,9 +295,7 @@ def safe_policy():
                 feasibility(run).multiplier,
             )
 
-    (ours, multipliers), (theirs, _) = (
-        np.array(list(errors(rule))).T for rule in (None, rg.constraints.plain(0.002))
-    )
+    (ours, multipliers), (theirs, _) = (np.array(list(errors(rule))).T for rule in (None, rg.constraints.plain(0.002)))
     details = {
         "worst error": ours.max(),
         "multipliers": f"{multipliers.min():.3f} to {multipliers.max():.3f}",

@@ -27,9 +27,7 @@ def as_matrix(mdp):
     probabilities, next_states = (np.asarray(table) for table in mdp.kernel)
     probabilities = probabilities / probabilities.sum(-1, keepdims=True, dtype=float)
     rows = np.arange(mdp.rewards.size).repeat(probabilities.shape[-1])
-    matrix = sparse.csr_matrix(
-        (probabilities.ravel(), (rows, next_states.ravel())), (mdp.rewards.size, mdp.n_states)
-    )
+    matrix = sparse.csr_matrix((probabilities.ravel(), (rows, next_states.ravel())), (mdp.rewards.size, mdp.n_states))
     matrix.eliminate_zeros()
     return matrix
 
@@ -44,9 +42,7 @@ class Model:
     @functools.cached_property
     def program(self):
         if self.dense:
-            return DiscreteDP(
-                self.rewards, self.matrix.toarray().reshape(*self.rewards.shape, -1), self.discount
-            )
+            return DiscreteDP(self.rewards, self.matrix.toarray().reshape(*self.rewards.shape, -1), self.discount)
         return DiscreteDP(
             self.rewards.ravel(), self.matrix, self.discount, *np.indices(self.rewards.shape).reshape(2, -1)
         )
@@ -180,9 +176,7 @@ def primal(mdp, eta, alpha, reference):
         - cvxpy.sum(cvxpy.rel_entr(p, scale * reference.ravel())) / eta
         - cvxpy.sum(cvxpy.rel_entr(p, visits.T @ (visits @ p) / actions)) / alpha
     )
-    flow = (visits - discount * as_matrix(mdp).T) @ p == scale * (1 - discount) * np.asarray(
-        mdp.initial, float
-    )
+    flow = (visits - discount * as_matrix(mdp).T) @ p == scale * (1 - discount) * np.asarray(mdp.initial, float)
     return cvxpy.Problem(cvxpy.Maximize(objective), [flow]), p
 
 

@@ -20,9 +20,7 @@ CLASSIC = {
     "ent_coef": 0.01,
     "vf_coef": 0.5,
 }
-NORMALIZED = CLASSIC | {
-    "normalize_observations": True
-}  # Acrobot's, and for the tasks that Rejax has none for
+NORMALIZED = CLASSIC | {"normalize_observations": True}  # Acrobot's, and for the tasks that Rejax has none for
 PUBLISHED = {
     "CartPole-v1": CLASSIC,
     "Pendulum-v1": NORMALIZED

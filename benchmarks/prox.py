@@ -183,11 +183,7 @@ def systems(n):
     yield (
         "polyhedron",
         prox.polyhedron(a, b, (c, [1.0]), -1),
-        {
-            "jaxopt": lambda x: projection.projection_polyhedron(
-                x, (c, jnp.ones(1), a, b), check_feasible=False
-            )
-        },
+        {"jaxopt": lambda x: projection.projection_polyhedron(x, (c, jnp.ones(1), a, b), check_feasible=False)},
     )
 
 
@@ -209,9 +205,7 @@ def compare(catalogue, x, batched=False, label=""):
         calls = {}
         for peer, function in peers.items():
             if peer in ("optax", "jaxopt"):
-                calls[peer] = functools.partial(
-                    jax.jit(jax.vmap(function) if batched else function), on_device
-                )
+                calls[peer] = functools.partial(jax.jit(jax.vmap(function) if batched else function), on_device)
             elif not batched:
                 calls[peer] = functools.partial(function, x)
             elif len(peers) == 1:  # A Python loop over rows would never be the fastest of several.

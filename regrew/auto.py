@@ -121,9 +121,7 @@ def _on_whole_samples(
             f"{batch}, {steps} proximal Adam step{'s' * (steps > 1)} on each batch, in a trust region",
         )
 
-    first = (
-        estimator(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=estimator)
-    )
+    first = estimator(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=estimator)
     method = paced(lambda rate: optax.chain(first, proximal(regularizer, rate, optax.adam)), 1e-2)
     name = estimator.__name__.strip("_") + (" with a Lagrange multiplier" if limit is not None else "")
     return method, f"{name} on {batch}, then proximal Adam"

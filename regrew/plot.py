@@ -29,9 +29,7 @@ def curves(runs: Runs | Mapping[str, Runs], y: str = "reward", x: str = "steps",
                 continue
             grid = np.unique(np.concatenate([line[0] for line in lines]))
             grid = grid[:: 1 + len(grid) // 2000]
-            low, middle, high = np.percentile(
-                [np.interp(grid, *line) for line in lines], [25, 50, 75], axis=0
-            )
+            low, middle, high = np.percentile([np.interp(grid, *line) for line in lines], [25, 50, 75], axis=0)
             (drawn,) = ax.plot(grid, middle, label=" ".join(filter(None, (name, label))) or None)
             if len(lines) > 1:
                 ax.fill_between(grid, low, high, color=drawn.get_color(), alpha=0.2, linewidth=0)
@@ -54,9 +52,7 @@ def path(sweep: Sweep, name: str, ax: Any = None, *, most: int = 50) -> Any:
     checks.one_of("name", name, list(sweep.labels))
     members = sweep.select(**{other: values[0] for other, values in sweep.labels.items() if other != name})
     order = np.argsort(members.labels[name])
-    weights = np.stack(
-        [np.concatenate([np.ravel(x) for x in _weights(members[i].params).values()]) for i in order]
-    )
+    weights = np.stack([np.concatenate([np.ravel(x) for x in _weights(members[i].params).values()]) for i in order])
     ax, values = _axes(ax), members.labels[name][order]
     ax.plot(values, weights[:, np.argsort(-np.abs(weights).max(0), kind="stable")[:most]], marker=".")
     ax.set(xlabel=name.replace("_", " "), ylabel="weight", xscale="log" if values[0] > 0 else "linear")
@@ -64,9 +60,7 @@ def path(sweep: Sweep, name: str, ax: Any = None, *, most: int = 50) -> Any:
 
 
 def _axes(ax: Any) -> Any:
-    return (
-        checks.optional("matplotlib.pyplot", "plot").subplots(layout="constrained")[1] if ax is None else ax
-    )
+    return checks.optional("matplotlib.pyplot", "plot").subplots(layout="constrained")[1] if ax is None else ax
 
 
 def _weights(params: Params) -> Mapping[str, Any]:
@@ -82,9 +76,7 @@ def _groups(runs: Runs) -> dict[str, list[Run]]:
         return {"": list(runs)}
     groups: dict[str, list[Run]] = {}
     for member in range(len(runs)):
-        label = ", ".join(
-            f"{name}={values[member]:g}" for name, values in runs.labels.items() if name != "seed"
-        )
+        label = ", ".join(f"{name}={values[member]:g}" for name, values in runs.labels.items() if name != "seed")
         groups.setdefault(label, []).append(runs[member])
     return groups
 

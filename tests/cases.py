@@ -56,9 +56,7 @@ def gaussian(reward=None, std=1.0, **options):
 
 def moving_target():
     """J = −(θ − 2)² − 1/4 − θ², best at 1. Without the direct term one ends at 4/3."""
-    return Case(
-        gaussian(lambda theta, x: -((x - 2) ** 2) - theta * x, std=0.5), jnp.float32(0.5), -2.75, [2.0]
-    )
+    return Case(gaussian(lambda theta, x: -((x - 2) ** 2) - theta * x, std=0.5), jnp.float32(0.5), -2.75, [2.0])
 
 
 def learned_spread():
@@ -98,9 +96,7 @@ def distance():
     return Case(gaussian(score=lambda x: -jnp.sum((x - target) ** 2) / 2), jnp.zeros(3), -2.445, target)
 
 
-TRANSITIONS = np.array(
-    [[[0.9, 0.1, 0], [0.2, 0.8, 0]], [[0.7, 0.3, 0], [0, 0.4, 0.6]], [[0, 0.5, 0.5], [0.3, 0, 0.7]]]
-)
+TRANSITIONS = np.array([[[0.9, 0.1, 0], [0.2, 0.8, 0]], [[0.7, 0.3, 0], [0, 0.4, 0.6]], [[0, 0.5, 0.5], [0.3, 0, 0.7]]])
 REWARDS = np.array([[0.3, 0], [0.5, 0], [0.2, 1]])
 
 
@@ -129,9 +125,7 @@ def four_steps_value(theta, discount=0.9, entropy=0.0):
     policy = sigmoid_policy(theta)
     states, actions = (np.array(list(itertools.product(range(n), repeat=k))) for n, k in ((3, 3), (2, 4)))
     states = np.pad(states, ((0, 0), (1, 0)))[:, None]
-    chance = policy[states, actions].prod(-1) * TRANSITIONS[
-        states[..., :-1], actions[:, :-1], states[..., 1:]
-    ].prod(-1)
+    chance = policy[states, actions].prod(-1) * TRANSITIONS[states[..., :-1], actions[:, :-1], states[..., 1:]].prod(-1)
     total = (REWARDS[states, actions] - entropy * jnp.log(policy[states, actions])) @ discount ** np.arange(4)
     return (chance * total).sum()
 
@@ -166,9 +160,7 @@ def regulator(scale=1.0):
         return following, following, -scale * (state**2 + action**2 / 2), False
 
     env = rg.Env(reset, step, rg.spaces.Box(-np.inf, np.inf, ()), 5)
-    return Case(
-        rg.episodes(env, Gain(), std=0.5, learn_std=False), with_theta(0.3), -3.30348221, [2.50210419]
-    )
+    return Case(rg.episodes(env, Gain(), std=0.5, learn_std=False), with_theta(0.3), -3.30348221, [2.50210419])
 
 
 def mlp(outputs, width=8):

@@ -77,19 +77,13 @@ def descend(method, gradient, start, steps):
 
 def assert_optimal(result, optima, tolerance):
     chex.assert_trees_all_close(result, optima, atol=tolerance, rtol=0)
-    chex.assert_trees_all_equal(
-        *(jax.tree.map(lambda x: np.asarray(x) == 0, tree) for tree in (result, optima))
-    )
+    chex.assert_trees_all_equal(*(jax.tree.map(lambda x: np.asarray(x) == 0, tree) for tree in (result, optima)))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_reaches_ill_conditioned_optima_with_exact_zeros(name, float64):
-    rate = optax.cosine_decay_schedule(
-        1e-2 if "adam" in name or name in ("rmsprop", "lion") else 5e-4, 40_000
-    )
-    assert_optimal(
-        descend(proximal(ALL_THREE, rate, OPTIMIZERS[name]), least_squares, START, 40_000), OPTIMA, 1e-5
-    )
+    rate = optax.cosine_decay_schedule(1e-2 if "adam" in name or name in ("rmsprop", "lion") else 5e-4, 40_000)
+    assert_optimal(descend(proximal(ALL_THREE, rate, OPTIMIZERS[name]), least_squares, START, 40_000), OPTIMA, 1e-5)
 
 
 def test_adam_needs_no_decay_on_exact_gradients(float64):
@@ -101,8 +95,7 @@ def test_reaches_the_optimum_with_maps_that_take_no_metric(name, float64):
     random = np.random.default_rng(0)
     center, curvature = random.normal(size=(4, 4)), random.uniform(0.2, 5, (4, 4))
     cases = {
-        key: (PENALTIES | SETS)[key]
-        for key in ("nuclear_norm", "fused_lasso", "l1_ball", "halfspace", "log_barrier")
+        key: (PENALTIES | SETS)[key] for key in ("nuclear_norm", "fused_lasso", "l1_ball", "halfspace", "log_barrier")
     }
     regularizer = sum(case.make(0.7).on(key) for key, case in cases.items())
     method = proximal(regularizer, optax.cosine_decay_schedule(0.02, 4000), OPTIMIZERS[name])
@@ -126,9 +119,7 @@ def test_sgd_is_the_proximal_gradient_method():
         x = x - 0.3 * (x - CENTER)
         x = np.sign(x) * np.maximum(np.abs(x) - 0.3 * 0.5, 0)
     for optimizer in (optax.sgd, lambda rate: optax.sgd(rate)):  # The second carries a subgradient.
-        result = descend(
-            proximal(prox.l1(0.5), 0.3, optimizer), lambda x, _: x - CENTER, np.array([1, -1, 0.2]), 5
-        )
+        result = descend(proximal(prox.l1(0.5), 0.3, optimizer), lambda x, _: x - CENTER, np.array([1, -1, 0.2]), 5)
         np.testing.assert_allclose(result, x, atol=1e-6)
 
 
@@ -159,9 +150,7 @@ def test_warm_up_from_a_rate_of_zero_and_an_infeasible_start(optimizer):
 
 
 def test_decoupled_decay_keeps_zeros_and_bounds():
-    method = proximal(
-        prox.l1(0.5) + prox.box(0.0, 0.3), 1e-2, functools.partial(optax.adamw, weight_decay=0.1)
-    )
+    method = proximal(prox.l1(0.5) + prox.box(0.0, 0.3), 1e-2, functools.partial(optax.adamw, weight_decay=0.1))
     result = descend(method, lambda x, _: x - CENTER, np.ones(3), 500)
     assert result[0] == np.float32(0.3) and result[2] == 0
 
@@ -194,9 +183,7 @@ def test_state_and_parameters_keep_their_types(make, regularizer, float64):
     params = rg.PolicyParams(weights, jnp.ones(1), {"count": jnp.int32(1)})
     method = make(regularizer, lambda count: 0.1 / jnp.sqrt(1.0 + count))
     state = jax.eval_shape(method.init, params)
-    updates, new = jax.eval_shape(
-        functools.partial(method.update, key=None, value=1.0), params, state, params
-    )
+    updates, new = jax.eval_shape(functools.partial(method.update, key=None, value=1.0), params, state, params)
     assert jax.tree.structure(new) == jax.tree.structure(state)
     assert [(x.shape, x.dtype, x.weak_type) for x in jax.tree.leaves(new)] == [
         (x.shape, x.dtype, x.weak_type) for x in jax.tree.leaves(state)
@@ -225,9 +212,7 @@ def test_frozen_layers_stay_bit_identical():
     labels = jax.tree.map_with_path(lambda path, _: path[1].key, params)
 
     def optimizer(rate):
-        return optax.multi_transform(
-            {0: optax.set_to_zero(), 1: optax.adamw(rate, weight_decay=0.1)}, lambda _: labels
-        )
+        return optax.multi_transform({0: optax.set_to_zero(), 1: optax.adamw(rate, weight_decay=0.1)}, lambda _: labels)
 
     result = descend(proximal(prox.l1(0.1).on("layers/1"), 0.01, optimizer), lambda x, _: x, params, 10)
     chex.assert_trees_all_equal(result["layers"][0], params["layers"][0])
@@ -245,22 +230,16 @@ def test_eager_steps_compile_their_loops_once():
 
 
 def test_no_regularizer_is_the_optimizer_alone():
-    results = [
-        descend(method, noisy, np.ones(3), 5) for method in (proximal(None, 0.1, optax.adam), optax.adam(0.1))
-    ]
+    results = [descend(method, noisy, np.ones(3), 5) for method in (proximal(None, 0.1, optax.adam), optax.adam(0.1))]
     np.testing.assert_array_equal(*results)
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam", "clipped adam"])
 def test_strengths_and_rates_may_be_swept_and_differentiated(name):
     def solve(strength, rate):
-        return descend(
-            proximal(prox.l1(strength), rate, OPTIMIZERS[name]), lambda x, _: x - 1, np.zeros(()), 150
-        )
+        return descend(proximal(prox.l1(strength), rate, OPTIMIZERS[name]), lambda x, _: x - 1, np.zeros(()), 150)
 
-    results, slopes = jax.jit(jax.vmap(jax.value_and_grad(solve)))(
-        jnp.array([0.2, 0.5, 2.0]), jnp.full(3, 0.1)
-    )
+    results, slopes = jax.jit(jax.vmap(jax.value_and_grad(solve)))(jnp.array([0.2, 0.5, 2.0]), jnp.full(3, 0.1))
     np.testing.assert_allclose(results, [0.8, 0.5, 0], atol=0.02)
     np.testing.assert_allclose(slopes, [-1, -1, 0], atol=0.2)
 
@@ -303,17 +282,13 @@ def test_fista_follows_its_formula():
         new, following = np.sign(moved) * np.maximum(np.abs(moved) - 0.05, 0), (1 + np.sqrt(1 + 4 * t**2)) / 2
         x, y, t = new, new + (t - 1) / following * (new - x), following
     method = fista(prox.l1(0.5), 0.1, restart=False)
-    np.testing.assert_allclose(
-        descend(method, lambda x, _: x - CENTER, np.array([3.0, -1, 2]), 6), x, atol=1e-6
-    )
+    np.testing.assert_allclose(descend(method, lambda x, _: x - CENTER, np.array([3.0, -1, 2]), 6), x, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ILL_CONDITIONED)
 def test_restarts_make_fista_converge_linearly(name, float64):
     (regularizer, optimum), rate = ILL_CONDITIONED[name], 1 / np.linalg.norm(A, 2) ** 2
-    results = [
-        descend(fista(regularizer, rate, restart=on), least_squares, START[name], 400) for on in (True, False)
-    ]
+    results = [descend(fista(regularizer, rate, restart=on), least_squares, START[name], 400) for on in (True, False)]
     assert_optimal(results[0], np.array(optimum), 1e-7)
     assert np.abs(results[1] - np.array(optimum)).max() > 1e-6
 

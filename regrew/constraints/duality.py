@@ -84,9 +84,7 @@ def _dual(
         value, constraints = program.evaluate(x)
         return value + Merit(program, multipliers, penalty).penalty(constraints)
 
-    regularizer = (
-        SimpleNamespace(prox=program.prox, value=program.regularization) if program.regularized else None
-    )
+    regularizer = SimpleNamespace(prox=program.prox, value=program.regularization) if program.regularized else None
     found = minimize(
         lagrangian, flatten(x0), regularizer=regularizer, tolerance=tolerance, max_iterations=max_iterations
     )
@@ -94,9 +92,7 @@ def _dual(
     return Dual(value, program.point(found.x), found.success, found.status)
 
 
-def duality_gap(
-    f: Function, x: Params, *, regularizer: Any = None, start: Params = None, **options: Any
-) -> Gap:
+def duality_gap(f: Function, x: Params, *, regularizer: Any = None, start: Params = None, **options: Any) -> Gap:
     """Returns f(x) + G(x) − d(λ, ν). The options are `dual_function`'s; it searches from `start`, or x.
 
     If x is feasible and d is a bound (see `dual_function`), x is within the gap of the global minimum. At

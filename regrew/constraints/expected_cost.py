@@ -76,18 +76,14 @@ def lagrangian(
     if update is not None and not callable(update):
         raise TypeError(f"update must be a rule such as rg.constraints.pi(0.01, 1.0); got {update!r}")
     if not callable(estimator):
-        raise TypeError(
-            "estimator must be a function of (problem, batch_size), such as rg.page, not its result"
-        )
+        raise TypeError("estimator must be a function of (problem, batch_size), such as rg.page, not its result")
     # An infinite limit is kept finite, so that a gain of 0 times its violation is 0.
     limit = jnp.minimum(jnp.asarray(limit, float), 1e30)
     limit = limit.reshape(()) if limit.size == 1 else limit
     rule, inner = update or scale_free(), estimator(Priced(problem), batch_size)
 
     def init(params: Params) -> State:
-        report = jax.eval_shape(
-            lambda: problem.draw(params, problem.start(params, lanes), jax.random.key(0), lanes)[2]
-        )
+        report = jax.eval_shape(lambda: problem.draw(params, problem.start(params, lanes), jax.random.key(0), lanes)[2])
         zeros = jnp.zeros(_cost_shape(report, limit), float)
         feasibility = Feasibility(zeros > 0, zeros, zeros + jnp.inf, zeros, zeros)
         none = jax.vmap(lambda: Moments.none(1 + zeros.size), axis_size=len(_MEMORIES))()

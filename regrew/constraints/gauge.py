@@ -35,14 +35,10 @@ class Gauge(NamedTuple):
         stalled = (jnp.abs(smoothed.violation - recent.violation) < 0.02 * size) & (size > 3 * recent.stderr)
         noise = 0.9 * self.noise + 0.1 * now.stderr**2
         crossed = jnp.sign(now.violation) != jnp.sign(smoothed.violation)
-        swinging = crossed & (
-            jnp.abs(now.violation - smoothed.violation) > 2 * jnp.sqrt(noise) + 1e-5 * self.scale
-        )
+        swinging = crossed & (jnp.abs(now.violation - smoothed.violation) > 2 * jnp.sqrt(noise) + 1e-5 * self.scale)
         # Noise alone swings now and then, so a correction above 1 fades.
         factor = jnp.where(stalled, 0.95, jnp.where(swinging, 1.05, 1))
-        correction = (
-            self.correction * jnp.where(binding, factor, 1) * jnp.where(self.correction > 1, 0.999, 1)
-        )
+        correction = self.correction * jnp.where(binding, factor, 1) * jnp.where(self.correction > 1, 0.999, 1)
         correction = jnp.clip(correction, 1e-9, 30)
 
         worst = jnp.maximum(self.worst, now.violation)

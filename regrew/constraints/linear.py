@@ -57,9 +57,7 @@ def truncated_cg(
         turned = residual / diagonal + next_norm / norm * direction
         return _Conjugate(solution + size * direction, residual, turned, next_norm, interior, steps + 1)
 
-    start = _Conjugate(
-        jnp.zeros_like(target), target, target / diagonal, first, jnp.array(True), jnp.int32(0)
-    )
+    start = _Conjugate(jnp.zeros_like(target), target, target / diagonal, first, jnp.array(True), jnp.int32(0))
     end = jax.lax.while_loop(unfinished, step, start)
     return end.solution, end.interior, end.steps
 

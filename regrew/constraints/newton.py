@@ -65,9 +65,7 @@ def newton_step(merit: Merit, at: Expansion, radius: Array, accuracy: Array) -> 
     regularization = program.regularization(x)
     before = at.value + regularization + merit.penalty(at.constraints)
     moving_parts = (largest(at.gradient) + dot(jnp.abs(estimate), at.slopes)) * jnp.linalg.norm(x)
-    noise = (
-        4 * program.epsilon * (jnp.abs(at.value) + jnp.abs(regularization) + jnp.abs(before) + moving_parts)
-    )
+    noise = 4 * program.epsilon * (jnp.abs(at.value) + jnp.abs(regularization) + jnp.abs(before) + moving_parts)
 
     def attempt(trial: _Trial) -> _Trial:
         fraction = trial.fraction / 2
@@ -92,9 +90,7 @@ def newton_step(merit: Merit, at: Expansion, radius: Array, accuracy: Array) -> 
     multipliers = merit.multipliers(jnp.where(whole, at.constraints + at.jacobian(planned), constraints))
 
     taken = trial.fraction * largest(planned)
-    radius = jnp.where(
-        trial.fraction == 1, jnp.maximum(radius, 4 * taken), jnp.maximum(2 * taken, radius / 3)
-    )
+    radius = jnp.where(trial.fraction == 1, jnp.maximum(radius, 4 * taken), jnp.maximum(2 * taken, radius / 3))
     # A step that the prox bent, and that passed only within rounding, may be one of a cycle.
     radius = jnp.where(~as_planned & (trial.change > 0), taken / 2, radius)
     radius = jnp.maximum(radius, program.epsilon * length(x))

@@ -71,9 +71,7 @@ def _kkt(program: Program, point: Params, multipliers: Array, step: Scalar | Non
     return residuals(program, x, constraints, multipliers, pull((one, multipliers))[0], step)
 
 
-def residuals(
-    program: Program, x: Array, constraints: Array, multipliers: Array, gradient: Array, step: Scalar
-) -> KKT:
+def residuals(program: Program, x: Array, constraints: Array, multipliers: Array, gradient: Array, step: Scalar) -> KKT:
     """Returns the report, given c(x) and the Lagrangian's gradient."""
     signed = jnp.where(program.is_inequality, multipliers, 0)
     # Adding G's subgradient, rather than subtracting two points, keeps a gradient below x's rounding.

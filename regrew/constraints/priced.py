@@ -15,7 +15,6 @@ from regrew.core.reports import Report, find
 from regrew.core.types import Array, Key, Params, Tree
 from regrew.problems.base import BaseProblem, PerLane, Samples, Wrapper, channels
 from regrew.problems.lanes import Lanes
-from regrew.problems.sharded import rebuilt
 from regrew.problems.surrogate import FRESH, Terms, Weighting
 
 
@@ -64,7 +63,7 @@ class Priced(Wrapper):
 
     def rebuilt(self, change: Callable[[Any], BaseProblem]) -> Self:
         """Applies an estimator's change beneath the prices, so that it perturbs θ and never λ."""
-        return type(self)(rebuilt(self.problem, change))
+        return type(self)(self.problem.rebuilt(change))
 
     def start(self, params: Params, lanes: Lanes) -> Memory:
         params, prices = unpaired(params)

@@ -155,9 +155,7 @@ def _trace(
     functions, constants = zip(*traced, strict=True)
     # Copied now: JAX reuses its conversion of a NumPy array while that lives, even if the array has changed.
     with jax.ensure_compile_time_eval():
-        constants = jax.tree.map(
-            lambda leaf: leaf if isinstance(leaf, jax.Array) else jnp.array(leaf), constants
-        )
+        constants = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jnp.array(leaf), constants)
     return Program(Layout(*functions, point=point, **shapes), constants)
 
 
@@ -171,9 +169,7 @@ def _check(point: Tree, f: Any, inequality: Any, equality: Any, regularizer: Any
         if not callable(function) and (function is not None or name == "f"):
             raise TypeError(f"{name} must be one function of the point; got {type(function).__name__}")
     if regularizer is not None and not (hasattr(regularizer, "prox") and hasattr(regularizer, "value")):
-        raise TypeError(
-            f"regularizer must have .value and .prox, as rg.prox.l1(0.1) does; got {regularizer!r}"
-        )
+        raise TypeError(f"regularizer must have .value and .prox, as rg.prox.l1(0.1) does; got {regularizer!r}")
     if not getattr(regularizer, "convex", True):
         raise ValueError(f"regularizer must be convex; got {regularizer}. State such a set as a constraint")
 

@@ -63,13 +63,9 @@ def solve(program: Program, x0: Array, tolerance: Scalar, max_iterations: Scalar
         stepped = jax.lax.cond(anywhere(running), lambda: _advanced(program, judged, at), lambda: judged)
         nudged = state.outcome._replace(x=_nudged(program, at.x), iterations=jnp.int32(1))
         awkward = (
-            (state.outcome.iterations == 0)
-            & (judged.outcome.status != Status.SUCCESS)
-            & _is_singular(program, at)
+            (state.outcome.iterations == 0) & (judged.outcome.status != Status.SUCCESS) & _is_singular(program, at)
         )
-        return select(
-            awkward & (max_iterations > 0), state._replace(outcome=nudged), select(running, stepped, judged)
-        )
+        return select(awkward & (max_iterations > 0), state._replace(outcome=nudged), select(running, stepped, judged))
 
     # A vanishing step moves the start into the regularizer's set and no further.
     x = program.prox(x0, program.epsilon**2)
@@ -120,9 +116,7 @@ def _judged(program: Program, state: _State, at: Expansion, tolerance: Scalar, l
     x, multipliers, units = at.x, state.outcome.multipliers, state.units
     reach, weights, violations = length(x), jnp.abs(multipliers), jnp.abs(program.clip(at.constraints))
     # The unit fades with distance, or −log x would pass for stationary on its way out.
-    force = jnp.maximum(
-        largest(at.gradient), jnp.minimum(1, units.gradient) * jnp.minimum(1, units.length / reach)
-    )
+    force = jnp.maximum(largest(at.gradient), jnp.minimum(1, units.gradient) * jnp.minimum(1, units.length / reach))
     gradient = at.gradient + at.transposed_jacobian(multipliers)
     report = residuals(program, x, at.constraints, multipliers, gradient, reach / force)
 
@@ -130,9 +124,7 @@ def _judged(program: Program, state: _State, at: Expansion, tolerance: Scalar, l
         """Tests against the tolerance, plus what a relative error of `rounding` does to each residual."""
         blur = rounding * at.slopes * jnp.linalg.norm(x)
         allowed = tolerance * jnp.minimum(1, units.slopes) + blur
-        terms = (
-            at.curvature * largest(x) + jnp.sqrt(at.curvature * jnp.abs(at.value)) + dot(weights, at.slopes)
-        )
+        terms = at.curvature * largest(x) + jnp.sqrt(at.curvature * jnp.abs(at.value)) + dot(weights, at.slopes)
         slackness = tolerance * force + largest(weights * allowed)
         limits = KKT(
             largest(allowed),

@@ -27,9 +27,7 @@ def _(_size: int, _batched: Any, flags: Array) -> tuple[Array, bool]:
     return anywhere(jnp.any(flags, axis=0)), False
 
 
-def hoist(
-    function: Callable[..., Tree], *args: Tree, numbers: bool = False
-) -> tuple[Callable[..., Tree], list[Any]]:
+def hoist(function: Callable[..., Tree], *args: Tree, numbers: bool = False) -> tuple[Callable[..., Tree], list[Any]]:
     """Traces `function`, and returns it as `(pure, constants)` with `pure(constants, *args)` closure-free.
 
     With `numbers`, the floats that it is written with outside its loops, such as rates, become constants too.
@@ -58,9 +56,7 @@ def _without_numbers(jaxpr: core.Jaxpr, constants: list[Any]) -> tuple[core.Jaxp
         return variables[-1]
 
     equations = [
-        equation
-        if equation.primitive.name == "pow"
-        else equation.replace(invars=list(map(lifted, equation.invars)))
+        equation if equation.primitive.name == "pow" else equation.replace(invars=list(map(lifted, equation.invars)))
         for equation in jaxpr.eqns
     ]
     return jaxpr.replace(constvars=variables, eqns=equations), values
@@ -85,9 +81,7 @@ def select(flag: Array, chosen: Tree, otherwise: Tree) -> Tree:
     """Picks between two trees. `flag` is a scalar, or has one entry for each row of every leaf."""
 
     def pick(first: Array, second: Array) -> Array:
-        return jnp.where(
-            jnp.reshape(flag, jnp.shape(flag) + (1,) * (jnp.ndim(first) - jnp.ndim(flag))), first, second
-        )
+        return jnp.where(jnp.reshape(flag, jnp.shape(flag) + (1,) * (jnp.ndim(first) - jnp.ndim(flag))), first, second)
 
     return jax.tree.map(pick, chosen, otherwise)
 

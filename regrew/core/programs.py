@@ -89,6 +89,12 @@ def call(owner: Any, settings: Hashable, function: Callable[..., Tree], *args: T
     return result
 
 
+def forget() -> None:
+    """Drops every compiled program, as `jax.clear_caches` does JAX's own."""
+    _shared.clear()
+    _by_owner.clear()
+
+
 def tracing(args: Tree) -> bool:
     """Says whether we are inside `jit`, or `args` is being mapped or differentiated."""
     return checks.is_traced((args, jax.lax.stop_gradient(jnp.asarray(_PROBE))))
@@ -107,6 +113,4 @@ def available_memory() -> int:
 
 def require_memory(what: str, size: int, remedy: str) -> None:
     if size > (limit := available_memory()):
-        raise MemoryError(
-            f"{what} needs {size / 2**30:,.1f} GiB and the device has {limit / 2**30:,.1f}; use {remedy}"
-        )
+        raise MemoryError(f"{what} needs {size / 2**30:,.1f} GiB and the device has {limit / 2**30:,.1f}; use {remedy}")

@@ -55,9 +55,7 @@ def check(problem: base.BaseProblem, params: Params, key: Key, samples: int = 10
     for key in keys[2:]:
         direction, length = optax.tree.random_like(key, trained(params)), 1e-3
         for _ in range(12):  # toward a θ′ whose log-weights spread by about a half
-            moved = with_statistics(
-                optax.tree.add_scale(trained(params), length, direction), statistics_of(params)
-            )
+            moved = with_statistics(optax.tree.add_scale(trained(params), length, direction), statistics_of(params))
             forward = log_weights(moved, batch)
             finite = np.nan_to_num(forward, posinf=0, neginf=0)
             size = np.inf if np.isnan(forward).any() else np.sqrt(np.mean(finite**2))
@@ -77,9 +75,7 @@ def check(problem: base.BaseProblem, params: Params, key: Key, samples: int = 10
 
 def _not_finite(ascent: Params, values: Array, log_weights: np.ndarray) -> Iterator[Finding]:
     paths = [
-        jax.tree_util.keystr(path)
-        for path, leaf in jax.tree.leaves_with_path(ascent)
-        if not np.isfinite(leaf).all()
+        jax.tree_util.keystr(path) for path, leaf in jax.tree.leaves_with_path(ascent) if not np.isfinite(leaf).all()
     ]
     if not np.isfinite(log_weights).all():
         yield Finding("not_finite", "log_prob is NaN or infinite at some of the problem's own samples")
@@ -93,9 +89,7 @@ def _not_finite(ascent: Params, values: Array, log_weights: np.ndarray) -> Itera
         )
 
 
-def _moves_unseen(
-    problem: base.BaseProblem, params: Params, moved: Params, key: Key, size: int
-) -> Iterator[Finding]:
+def _moves_unseen(problem: base.BaseProblem, params: Params, moved: Params, key: Key, size: int) -> Iterator[Finding]:
     first, second = (problem.samples(point, key, problem.lanes(size)).x for point in (params, moved))
     if not all(map(jnp.array_equal, jax.tree.leaves(first), jax.tree.leaves(second))):
         yield Finding(
@@ -116,8 +110,7 @@ def _compared(forward: np.ndarray, backward: np.ndarray) -> Iterator[Finding]:
         return
     for test in (np.ones_like, lambda ratio: np.tanh(ratio / np.sqrt(np.mean(forward**2)))):
         left, right = (
-            test(ratio) * (1 + np.tanh(sign * ratio / 2)) / 2
-            for sign, ratio in ((1, forward), (-1, backward))
+            test(ratio) * (1 + np.tanh(sign * ratio / 2)) / 2 for sign, ratio in ((1, forward), (-1, backward))
         )
         # Rare samples can carry a share of about 1/n that the standard error has not seen.
         error = np.sqrt((left.var() + right.var()) / len(left)) + 1 / len(left)

@@ -48,9 +48,7 @@ def stationarity(
 
     def gradients(params: Params, key: Key) -> Params:
         def one(key: Key) -> Params:
-            return gradient(
-                problem, params, problem.draw(params, problem.start(params, lanes), key, lanes)[0]
-            )[0]
+            return gradient(problem, params, problem.draw(params, problem.start(params, lanes), key, lanes)[0])[0]
 
         return jax.lax.map(one, jax.random.split(key, groups))
 

@@ -55,7 +55,5 @@ def _measured(estimator: Method, params: Params, previous: Params, keys: Key) ->
     state = programs.call(estimator.update, "prepare", prepare, params, as_params(previous), keys[0])
     for _ in range(2):  # the first call compiles
         began = time.perf_counter()
-        variance, drawn = map(
-            float, programs.call(estimator.update, "repeat", repeat, state, params, keys[1:])
-        )
+        variance, drawn = map(float, programs.call(estimator.update, "repeat", repeat, state, params, keys[1:]))
     return variance, drawn, (time.perf_counter() - began) / (len(keys) - 1)  # pyright: ignore

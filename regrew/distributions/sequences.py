@@ -59,9 +59,7 @@ class Sequences:
         inputs = jnp.concatenate([self.prompt, jnp.where(self.mask(tokens), tokens, 0)[:-1]])
         logits = self.model(inputs)
         if logits.ndim != 2 or len(logits) != len(inputs):
-            raise ValueError(
-                f"model must return logits ({len(inputs)}, vocabulary); got shape {logits.shape}"
-            )
+            raise ValueError(f"model must return logits ({len(inputs)}, vocabulary); got shape {logits.shape}")
         if self.end is not None and not 0 <= self.end < logits.shape[1]:
             raise ValueError(f"end must be one of the model's {logits.shape[1]} tokens; got {self.end}")
         return logits[len(self.prompt) - 1 :]

@@ -28,7 +28,5 @@ def less_the_others(returns: Array, alive: Array, lanes: Lanes) -> Array:
     """Subtracts the mean of the other lanes still alive at that time, which knows nothing of this lane's actions."""
     if lanes.padded:
         alive = alive & lanes.real()[:, None]
-    total, count = lanes.combine(
-        (jnp.where(alive, returns, 0).sum(1, keepdims=True), alive.sum(1, keepdims=True))
-    )
+    total, count = lanes.combine((jnp.where(alive, returns, 0).sum(1, keepdims=True), alive.sum(1, keepdims=True)))
     return jnp.where(alive, returns - (total - returns) / jnp.maximum(count - 1, 1), 0)

@@ -25,7 +25,7 @@ class Clock:
 
     def __post_init__(self) -> None:
         checks.fraction("discount", self.discount)
-        if self.horizon is None and (checks.is_traced(self.discount) or self.discount >= 1):
+        if self.horizon is None and (checks.is_traced(self.discount) or float(self.discount) >= 1):
             raise ValueError(
                 "with no time limit, the discount must be a fixed number below 1, since it sets how long "
                 f"episodes last; got {self.discount}. Give horizon= or discount="
@@ -38,9 +38,9 @@ class Clock:
 
     @property
     def longest(self) -> int:
-        if self.horizon is not None or self.discount == 0:
+        if self.horizon is not None or float(self.discount) == 0:
             return self.certain + (self.horizon is None)
-        return self.certain + 2 + int(-_UNIFORM_BITS / math.log2(self.discount))
+        return self.certain + 2 + int(-_UNIFORM_BITS / math.log2(float(self.discount)))
 
     def limit(self, key: Key) -> Array:
         """Draws one episode's time limit."""

@@ -26,14 +26,10 @@ class Default(nn.Module):
         dense = functools.partial(nn.Dense, param_dtype=jnp.result_type(float))
         hidden = flat(parts)
         for _ in range(2):
-            hidden = nn.tanh(
-                dense(64, kernel_init=nn.initializers.normal(1 / math.sqrt(len(hidden))))(hidden)
-            )
+            hidden = nn.tanh(dense(64, kernel_init=nn.initializers.normal(1 / math.sqrt(len(hidden))))(hidden))
         return dense(self.outputs, kernel_init=nn.initializers.normal(0.001))(hidden)
 
 
 def table(outputs: int) -> nn.Module:
     """One row of outputs for each state, all zero."""
-    return nn.Dense(
-        outputs, use_bias=False, kernel_init=nn.initializers.zeros, param_dtype=jnp.result_type(float)
-    )
+    return nn.Dense(outputs, use_bias=False, kernel_init=nn.initializers.zeros, param_dtype=jnp.result_type(float))

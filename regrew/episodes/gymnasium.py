@@ -25,7 +25,7 @@ class Hosted(Simulator):
     """
 
     def __init__(self, source: Any) -> None:
-        self.make = None if hasattr(source, "step") else source
+        self.make = source if callable(source) else None
         first = source if self.make is None else self.make()
         if not hasattr(first, "step"):
             raise TypeError(f"the function given as env must return a Gymnasium environment; got {first!r}")
@@ -54,13 +54,9 @@ class Hosted(Simulator):
         return self._call(self._reset, (jnp.int32(0), observations), where, seeds, observations)
 
     def step_lanes(self, state: Tree, actions: Array, keys: Key, alive: Array) -> tuple[Tree, ...]:
-        observations = jax.tree.map(
-            lambda leaf: jnp.zeros((len(alive), *leaf.shape), leaf.dtype), self.shapes
-        )
+        observations = jax.tree.map(lambda leaf: jnp.zeros((len(alive), *leaf.shape), leaf.dtype), self.shapes)
         like = (observations, jnp.zeros((3, len(alive)), jnp.float32))
-        observations, (rewards, terminated, truncated) = self._call(
-            self._step, like, _refuse_vmap(actions), alive
-        )
+        observations, (rewards, terminated, truncated) = self._call(self._step, like, _refuse_vmap(actions), alive)
         return state, observations, rewards, terminated != 0, truncated != 0
 
     def lost(self, state: Tree) -> Array:
@@ -94,12 +90,10 @@ class Hosted(Simulator):
 
     def _step(self, actions: np.ndarray, alive: np.ndarray) -> Tree:
         actions = actions.astype(self.action_space.dtype)
-        if self.vector:
+        if self.vector and alive.any():
             observations, outcomes = self._step_vector(actions)
         else:
-            observations = jax.tree.map(
-                lambda leaf: np.zeros((len(alive), *leaf.shape), leaf.dtype), self.shapes
-            )
+            observations = jax.tree.map(lambda leaf: np.zeros((len(alive), *leaf.shape), leaf.dtype), self.shapes)
             outcomes = np.zeros((3, len(alive)))
             for lane in np.flatnonzero(alive):
                 observation, *outcome, _ = self.envs[lane].step(actions[lane])
@@ -123,9 +117,7 @@ def _shapes(space: Any) -> Tree:
     parts = getattr(space, "spaces", None)
     if parts is None:
         return jax.ShapeDtypeStruct(space.shape, jax.dtypes.canonicalize_dtype(space.dtype))
-    return (
-        tuple(map(_shapes, parts)) if isinstance(parts, tuple) else {k: _shapes(v) for k, v in parts.items()}
-    )
+    return tuple(map(_shapes, parts)) if isinstance(parts, tuple) else {k: _shapes(v) for k, v in parts.items()}
 
 
 def _write(batch: Tree, lane: Any, observation: Tree) -> None:
@@ -152,6 +144,4 @@ def _refuse_vmap(value: Array) -> Array:
 
 @_refuse_vmap.def_vmap
 def _(*_args: Any) -> Any:
-    raise ValueError(
-        "a Gymnasium environment keeps its state outside JAX, so it cannot run under vmap or in a sweep"
-    )
+    raise ValueError("a Gymnasium environment keeps its state outside JAX, so it cannot run under vmap or in a sweep")

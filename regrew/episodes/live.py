@@ -32,9 +32,7 @@ def map_steps(function: Callable[[Tree], Array], data: Tree, alive: Array | None
         position = jnp.minimum(first + jnp.arange(size), ends[-1] - 1)  # the spare places repeat a real step
         lane = jnp.searchsorted(ends, position, side="right", method="compare_all" if lanes <= 32 else "scan")
         step = position - starts[lane]
-        return jax.vmap(function)(
-            jax.tree.map(lambda leaf: leaf.at[step, lane].get(mode="promise_in_bounds"), data)
-        )
+        return jax.vmap(function)(jax.tree.map(lambda leaf: leaf.at[step, lane].get(mode="promise_in_bounds"), data))
 
     packed = _map_while(chunk, jnp.arange(0, time * lanes, size), ends[-1])
     packed = jax.lax.collapse(packed, 0, 2)
@@ -42,9 +40,7 @@ def map_steps(function: Callable[[Tree], Array], data: Tree, alive: Array | None
     return rows if alive is None else jnp.where(jnp.expand_dims(alive, range(2, rows.ndim)), rows, 0)
 
 
-def map_sequences(
-    function: Callable[[Tree, Tree], tuple[Tree, Array]], carry: Tree, data: Tree, alive: Array
-) -> Array:
+def map_sequences(function: Callable[[Tree, Tree], tuple[Tree, Array]], carry: Tree, data: Tree, alive: Array) -> Array:
     """Like `map_steps` for `function(carry, entry) -> (carry, scalar)`, run along each lane from `carry`."""
 
     def run(carry: Tree, entry: Tree) -> tuple[Tree, Array]:
@@ -54,9 +50,7 @@ def map_sequences(
     @jax.checkpoint  # pyright: ignore
     def step(carry: Tree, inputs: tuple[Tree, Array]) -> tuple[Tree, Array]:
         entry, alive = inputs
-        return jax.lax.cond(
-            anywhere(alive.any()), run, lambda carry, _: (carry, jnp.zeros(alive.shape)), carry, entry
-        )
+        return jax.lax.cond(anywhere(alive.any()), run, lambda carry, _: (carry, jnp.zeros(alive.shape)), carry, entry)
 
     carry = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (alive.shape[1], *jnp.shape(leaf))), carry)
     return jnp.where(alive, jax.lax.scan(step, carry, (data, alive))[1], 0)
@@ -68,8 +62,6 @@ def _map_while(function: Callable[[Array], Array], firsts: Array, total: Array) 
     shape = jax.eval_shape(function, firsts[0])
 
     def maybe(first: Array) -> Array:
-        return jax.lax.cond(
-            anywhere(first < total), function, lambda _: jnp.zeros(shape.shape, shape.dtype), first
-        )
+        return jax.lax.cond(anywhere(first < total), function, lambda _: jnp.zeros(shape.shape, shape.dtype), first)
 
     return jax.lax.map(jax.checkpoint(maybe, prevent_cse=False), firsts)  # pyright: ignore

@@ -61,9 +61,9 @@ def _from_nnx(module: Any) -> Network:
         def filled(state: Any, values: Tree) -> Any:
             return jax.tree.structure(state).unflatten(jax.tree.leaves(values))
 
-        return nnx.merge(
-            graph, filled(weights, new_weights), filled(untrained, new_untrained), rest, copy=True
-        )(*inputs)
+        return nnx.merge(graph, filled(weights, new_weights), filled(untrained, new_untrained), rest, copy=True)(
+            *inputs
+        )
 
     return Network(lambda key, *inputs: jax.tree.map(jnp.copy, start), apply)
 

@@ -51,7 +51,7 @@ class Policy:
             raise ValueError(f"an action mask needs Discrete or MultiDiscrete actions; got {self.actions}")
         self.carry, self.mask, self.learn_std = carry, mask, learn_std
         self.log_std = _first_log_std(self.actions, std)
-        jax.eval_shape(lambda: self(self.init(jax.random.key(0)), self.carry, self._blank()))
+        jax.eval_shape(lambda: self(self.init(jax.random.key(0)), self.carry, self._blank())[0])
 
     def init(self, key: Key) -> PolicyParams:
         encoded = self.encode(self._blank())
@@ -59,9 +59,7 @@ class Policy:
         weights, untrained = self.network.init(key, *inputs)
         statistics = {"network": untrained} if jax.tree.leaves(untrained) else {}
         if self.normalize:
-            statistics["observations"] = jax.tree.map(
-                lambda leaf: Moments.start(_feature(leaf))._asdict(), encoded
-            )
+            statistics["observations"] = jax.tree.map(lambda leaf: Moments.start(_feature(leaf))._asdict(), encoded)
         log_std = None
         if self.log_std is not None and self.learn_std:
             output = jax.eval_shape(lambda: self._kind(self.network.apply(weights, untrained, *inputs)))
@@ -74,17 +72,13 @@ class Policy:
             raise TypeError(f"a policy's params come from problem.init(key); got {type(params).__name__}")
         statistics, inputs = jax.lax.stop_gradient(params.statistics or {}), self.encode(observation)
         if self.normalize:
-            inputs = jax.tree.map(
-                lambda leaf, kept: Moments(**kept).standard(leaf), inputs, statistics["observations"]
-            )
+            inputs = jax.tree.map(lambda leaf, kept: Moments(**kept).standard(leaf), inputs, statistics["observations"])
         untrained = statistics.get("network", {})
         if self.carry is None:
             output = self.network.apply(params.weights, untrained, inputs)
         else:
             following, output = self.network.apply(params.weights, untrained, carry, inputs)
-            carry = jax.tree.map(
-                lambda new, old: new.astype(old.dtype), following, jax.tree.map(jnp.asarray, carry)
-            )
+            carry = jax.tree.map(lambda new, old: new.astype(old.dtype), following, jax.tree.map(jnp.asarray, carry))
         return carry, self._distribution(output, params.log_std, self.mask and self.mask(observation))
 
     def encode(self, observation: Tree) -> Tree:
@@ -101,17 +95,13 @@ class Policy:
         def updated(leaf: Array, kept: dict[str, Array]) -> dict[str, Array]:
             values = leaf.astype(float)
             if networks.is_image(leaf[0, 0]):  # one mean for each channel, from a grid of pixels
-                values = jnp.moveaxis(
-                    values[:, :, ::4, ::4].reshape(*leaf.shape[:2], -1, leaf.shape[-1]), 2, 0
-                )
+                values = jnp.moveaxis(values[:, :, ::4, ::4].reshape(*leaf.shape[:2], -1, leaf.shape[-1]), 2, 0)
                 spread = jnp.tile(weights, (len(values), 1)) / len(values)
                 return Moments(**kept).updated(values.reshape(-1, *values.shape[2:]), spread, lanes)._asdict()
             return Moments(**kept).updated(values, weights, lanes)._asdict()
 
         encoded = jax.vmap(jax.vmap(self.encode))(observations)
-        return params.statistics | {
-            "observations": jax.tree.map(updated, encoded, params.statistics["observations"])
-        }
+        return params.statistics | {"observations": jax.tree.map(updated, encoded, params.statistics["observations"])}
 
     def _blank(self) -> Tree:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.example)

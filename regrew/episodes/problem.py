@@ -102,19 +102,13 @@ class Episodes(base.BaseProblem):
         weight, rewards = self.clock.weight(time), self.rewards(steps)
         ahead, memory = self.advantages(memory, steps._replace(time=time), rewards, key, lanes)
         returns, taken = (weight[..., None] * rewards).sum(0), lanes.sum(steps.alive.sum(0))
-        batch = Batch(
-            lanes, *steps[:3], steps.alive, weight, weight[..., None] * ahead, returns, taken / lanes.size
-        )
+        batch = Batch(lanes, *steps[:3], steps.alive, weight, weight[..., None] * ahead, returns, taken / lanes.size)
         return batch, memory, self.report(params, steps, lanes, lanes.mean(returns), lanes.size, taken)
 
-    def advantages(
-        self, memory: Tree, steps: Steps, rewards: Array, key: Key, lanes: Lanes
-    ) -> tuple[Array, Tree]:
+    def advantages(self, memory: Tree, steps: Steps, rewards: Array, key: Key, lanes: Lanes) -> tuple[Array, Tree]:
         """Returns each step's reward to go less a baseline, in units of that step's weight."""
         returns = advantages.to_go(rewards, self.clock.continuation(steps.time)[..., None])
-        return advantages.less_the_others(
-            returns, steps.alive[..., None], lanes
-        ) if self.baseline else returns, memory
+        return advantages.less_the_others(returns, steps.alive[..., None], lanes) if self.baseline else returns, memory
 
     def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
         policy, data = self.runner.policy, (batch.observation, batch.action)
@@ -146,9 +140,7 @@ class Episodes(base.BaseProblem):
         bonus = 0 if self.entropy is None else -self.entropy * steps.log_prob
         return base.channels(steps.reward + bonus, steps.cost)
 
-    def report(
-        self, params: Params, steps: Steps, lanes: Lanes, returns: Array, episodes: Any, taken: Any
-    ) -> Report:
+    def report(self, params: Params, steps: Steps, lanes: Lanes, returns: Array, episodes: Any, taken: Any) -> Report:
         cost = None if steps.cost is None else returns[1:].reshape(steps.cost.shape[2:])
         report = base.drawn(returns[0], cost, episodes, taken)
         statistics = self.runner.policy.statistics(params, steps.observation, steps.alive, lanes)
@@ -201,9 +193,7 @@ def episodes(
     simulator = _simulator(env)
     clock = Clock(simulator.horizon if horizon is None else checks.count("horizon", horizon), discount)
     options = {"std": std, "learn_std": learn_std, "normalize": normalize, "mask": mask, "frozen": frozen}
-    return Episodes(
-        Runner(simulator, Policy(simulator, network, carry=carry, **options), clock, cost), entropy
-    )
+    return Episodes(Runner(simulator, Policy(simulator, network, carry=carry, **options), clock, cost), entropy)
 
 
 def _simulator(env: Any) -> envs.Simulator:

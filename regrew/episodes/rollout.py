@@ -53,12 +53,8 @@ class Runner:
     def begin(self, params: PolicyParams, keys: Key) -> tuple[Cursor, Steps]:
         """Starts an episode in each lane. Also returns the shapes of one step."""
         limit = jax.vmap(self.clock.limit)(_folded(keys, 0))
-        carry = jax.tree.map(
-            lambda leaf: jnp.broadcast_to(leaf, (len(keys), *jnp.shape(leaf))), self.policy.carry
-        )
-        cursor = Cursor(
-            *self.env.reset_lanes(_folded(keys, 1)), carry, jnp.zeros_like(limit), limit, limit > 0
-        )
+        carry = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(keys), *jnp.shape(leaf))), self.policy.carry)
+        cursor = Cursor(*self.env.reset_lanes(_folded(keys, 1)), carry, jnp.zeros_like(limit), limit, limit > 0)
 
         def first_step() -> tuple[Cursor, Steps]:
             draws = jax.tree.map(lambda leaf: leaf[0], self._draws(params, cursor, keys, 0, 1))
@@ -67,9 +63,7 @@ class Runner:
         following, step = jax.eval_shape(first_step)
         before, after = (jax.tree.map(jnp.shape, point[:2]) for point in (cursor, following))
         if before != after:
-            raise ValueError(
-                f"step must keep the shapes of reset's (state, observation), {before}; got {after}"
-            )
+            raise ValueError(f"step must keep the shapes of reset's (state, observation), {before}; got {after}")
         # Simulators often start a float as the integer 0, so the dtypes that count are a step's.
         return _cast(cursor, following), step._replace(observation=following.observation)
 
@@ -79,9 +73,7 @@ class Runner:
         if capacity is None:
             return self._episodes(params, keys, None, successors)
         index = jnp.arange(-(-len(keys) // capacity) * capacity).reshape(-1, capacity)
-        steps = jax.lax.map(
-            lambda rows: self._episodes(params, keys[rows], rows < len(keys), successors), index
-        )
+        steps = jax.lax.map(lambda rows: self._episodes(params, keys[rows], rows < len(keys), successors), index)
         return jax.tree.map(lambda leaf: jax.lax.collapse(leaf.swapaxes(0, 1), 1, 3)[:, : len(keys)], steps)
 
     def segment(self, params: PolicyParams, cursor: Cursor, keys: Key, length: int) -> tuple[Cursor, Steps]:
@@ -108,9 +100,7 @@ class Runner:
 
         def block(loop: tuple[Array, Cursor, Steps]) -> tuple[Array, Cursor, Steps]:
             index, cursor, steps = loop
-            cursor, new = jax.lax.scan(
-                advance, cursor, self._draws(params, cursor, keys, index * length, length)
-            )
+            cursor, new = jax.lax.scan(advance, cursor, self._draws(params, cursor, keys, index * length, length))
             return index + 1, cursor, jax.tree.map(lambda old, new: old.at[index].set(new), steps, new)
 
         cursor, shapes = self.begin(params, keys)
@@ -120,9 +110,7 @@ class Runner:
         *_, steps = jax.lax.while_loop(lambda loop: anywhere(loop[1].alive.any()), block, (0, cursor, empty))
         return jax.tree.map(lambda leaf: jax.lax.stop_gradient(jax.lax.collapse(leaf, 0, 2)), steps)
 
-    def _draws(
-        self, params: PolicyParams, cursor: Cursor, keys: Key, start: Any, length: int
-    ) -> tuple[Tree, Key]:
+    def _draws(self, params: PolicyParams, cursor: Cursor, keys: Key, start: Any, length: int) -> tuple[Tree, Key]:
         """Returns the policy's noise and the simulator's keys for `length` steps, made in bulk."""
         first = jax.tree.map(lambda leaf: leaf[0], (cursor.carry, cursor.observation))
         _, distribution = self.policy(params, *first)  # for its shape alone
@@ -142,9 +130,7 @@ class Runner:
         state, observation, reward, terminated, truncated = self.env.step_lanes(
             cursor.state, action, keys, cursor.alive
         )
-        cost = self.cost and jax.vmap(lambda *args: as_cost(self.cost(*args)))(
-            cursor.observation, action, observation
-        )  # pyright: ignore
+        cost = self.cost and jax.vmap(lambda *args: as_cost(self.cost(*args)))(cursor.observation, action, observation)  # pyright: ignore
         ended = terminated | truncated | (cursor.time + 1 >= cursor.limit)
         step = Steps(
             cursor.observation, action, chance, precise(reward), cost, cursor.alive,
@@ -155,9 +141,7 @@ class Runner:
     def _restarted(self, cursor: Cursor, keys: Key) -> Cursor:
         def restart(cursor: Cursor) -> Cursor:
             dead, own = ~cursor.alive, _folded(keys, 2**31 - 1)
-            state, observation = self.env.restart_lanes(
-                dead, cursor.state, cursor.observation, _folded(own, 1)
-            )
+            state, observation = self.env.restart_lanes(dead, cursor.state, cursor.observation, _folded(own, 1))
             limit = jnp.where(dead, jax.vmap(self.clock.limit)(_folded(own, 0)), cursor.limit)
             following = Cursor(state, observation, cursor.carry, cursor.time * cursor.alive, limit, limit > 0)
             return _cast(following, cursor)
@@ -175,6 +159,4 @@ def _folded(keys: Key, data: Any) -> Key:
 
 
 def _cast(tree: Tree, like: Tree) -> Tree:
-    return jax.tree.map(
-        lambda leaf, like: leaf if leaf.dtype == like.dtype else leaf.astype(like.dtype), tree, like
-    )
+    return jax.tree.map(lambda leaf, like: leaf if leaf.dtype == like.dtype else leaf.astype(like.dtype), tree, like)

@@ -39,14 +39,10 @@ class Memory(NamedTuple):
 class Segments(WithCritic):
     """Made by `segments`."""
 
-    def __init__(
-        self, problem: Episodes, length: int, gae_lambda: Schedule, decay: Schedule, explore: bool
-    ) -> None:
+    def __init__(self, problem: Episodes, length: int, gae_lambda: Schedule, decay: Schedule, explore: bool) -> None:
         super().__init__(problem, gae_lambda, decay)
         if self.runner.policy.carry is not None:
-            raise ValueError(
-                "a recurrent policy learns from whole episodes, not segments; use rg.with_critic"
-            )
+            raise ValueError("a recurrent policy learns from whole episodes, not segments; use rg.with_critic")
         if not self.env.restartable:
             raise ValueError(
                 "a vector environment restarts only as a whole; for segments, pass a function that makes one"
@@ -55,9 +51,7 @@ class Segments(WithCritic):
 
     def lanes(self, size: int) -> Lanes:
         if size > (self.env.capacity or size):
-            raise ValueError(
-                f"one environment gives one segment at a time, not {size}; pass a function that makes it"
-            )
+            raise ValueError(f"one environment gives one segment at a time, not {size}; pass a function that makes it")
         return Lanes(size)
 
     def inputs(self, observation: Tree, time: Array | None = None) -> Array:
@@ -68,28 +62,20 @@ class Segments(WithCritic):
         cursor = zeros_of(lambda: self.runner.begin(params, keys)[0])  # no lane is alive, so each restarts
         returns = jnp.zeros_like(learned.critic.weights[0])
         tally = Tally(returns, jnp.zeros(()), jnp.array(False))
-        return Memory(
-            learned, base.PerLane((cursor, jnp.tile(returns, (lanes.local, 1)))), tally, jnp.zeros(())
-        )
+        return Memory(learned, base.PerLane((cursor, jnp.tile(returns, (lanes.local, 1)))), tally, jnp.zeros(()))
 
     def draw(self, params: Params, memory: Memory, key: Key, lanes: Lanes) -> tuple[Batch, Memory, Report]:
         cursor, so_far = memory.lanes.rows
-        cursor, steps = jax.lax.stop_gradient(
-            self.runner.segment(params, cursor, lanes.keys(key), self.length)
-        )
+        cursor, steps = jax.lax.stop_gradient(self.runner.segment(params, cursor, lanes.keys(key), self.length))
         rewards, weight = self.rewards(steps), self.clock.weight(steps.time)
-        tally, so_far, finished = _tallied(
-            memory.tally, so_far, cursor, steps, weight[..., None] * rewards, lanes
-        )
+        tally, so_far, finished = _tallied(memory.tally, so_far, cursor, steps, weight[..., None] * rewards, lanes)
         constant = _constant(memory, steps, lanes) if self.explore else memory.constant
         ahead, learned = self._bootstrapped(memory.learned, steps, rewards, jnp.isfinite(constant), lanes)
 
         # A segment stands for this much of an episode, which puts the gradient on J's scale.
         weight = weight * ((1 if self.explore else tally.length) / self.length)
         returns = jnp.broadcast_to(tally.returns, so_far.shape)
-        batch = Batch(
-            lanes, *steps[:3], None, weight, weight[..., None] * ahead, returns, jnp.float32(self.length)
-        )
+        batch = Batch(lanes, *steps[:3], None, weight, weight[..., None] * ahead, returns, jnp.float32(self.length))
         report = self.report(params, steps, lanes, tally.returns, finished, lanes.size * self.length)
         return batch, Memory(learned, base.PerLane((cursor, so_far)), tally, constant), report
 
@@ -108,9 +94,7 @@ class Segments(WithCritic):
     ) -> tuple[Array, Learned]:
         """Fits the critic by LSTD(λ), and returns Σ (γλ)ᵏ δ_{t+k} up to the segment's or the episode's end."""
         gae_lambda, decay = self.settings(learned)
-        inputs, following = (
-            jax.vmap(jax.vmap(self.inputs))(x) for x in (steps.observation, steps.next_observation)
-        )
+        inputs, following = (jax.vmap(jax.vmap(self.inputs))(x) for x in (steps.observation, steps.next_observation))
         critic = learned.critic.seeing(inputs, steps.alive, lanes)
         if self.explore:
             novelty = (critic.inputs.standard(following) ** 2).mean(-1, keepdims=True)
@@ -118,9 +102,7 @@ class Segments(WithCritic):
 
         # δ is linear in the critic's weights, so one pass gives the traces for the fit and for the advantages.
         discount, features = decay * self.clock.discount, critic.features(inputs)
-        slopes = -advantages.differences(
-            0, features, critic.features(following), discount, steps.terminated[..., None]
-        )
+        slopes = -advantages.differences(0, features, critic.features(following), discount, steps.terminated[..., None])
         factors = jnp.where(steps.ended, 0, discount * gae_lambda)[..., None]
         traces = advantages.to_go(jnp.concatenate([slopes, rewards], -1), factors)
         critic, size = critic.fitted(features, traces, steps.alive, lanes), features.shape[-1]

@@ -43,26 +43,18 @@ class WithCritic(Episodes):
             channels += jax.eval_shape(lambda: self.samples(params, jax.random.key(0), Lanes(1)).cost).size
         return Learned(Critic.start(inputs, channels), jnp.int32(0))
 
-    def advantages(
-        self, memory: Learned, steps: Steps, rewards: Array, key: Key, lanes: Lanes
-    ) -> tuple[Array, Tree]:
+    def advantages(self, memory: Learned, steps: Steps, rewards: Array, key: Key, lanes: Lanes) -> tuple[Array, Tree]:
         """Returns Σ (γλ)ᵏ δ_{t+k} from the critic as it was, which then learns from this batch."""
         critic, (gae_lambda, decay) = memory.critic, self.settings(memory)
         seen = (steps.observation, jnp.broadcast_to(steps.time, steps.alive.shape))
-        values = live.map_steps(
-            lambda entry: critic.features(self.inputs(*entry)) @ critic.weights, seen, steps.alive
-        )
-        following = jnp.concatenate(
-            [values[1:], jnp.zeros_like(values[:1])]
-        )  # 0 after an episode's last step
+        values = live.map_steps(lambda entry: critic.features(self.inputs(*entry)) @ critic.weights, seen, steps.alive)
+        following = jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])  # 0 after an episode's last step
         discount = decay * self.clock.continuation(steps.time)[..., None]
         ahead = advantages.to_go(rewards + discount * following - values, discount * gae_lambda)
 
         lengths = steps.alive.sum(0)
         times = self._spread(jax.random.fold_in(key, _CRITIC_KEY), lengths, lanes)
-        *seen, targets = jax.tree.map(
-            lambda leaf: leaf[times, jnp.arange(lanes.local)], (*seen, ahead + values)
-        )
+        *seen, targets = jax.tree.map(lambda leaf: leaf[times, jnp.arange(lanes.local)], (*seen, ahead + values))
         inputs, weights = (
             jax.vmap(jax.vmap(self.inputs))(*seen),
             jnp.broadcast_to(lengths / len(times), times.shape),
@@ -70,9 +62,7 @@ class WithCritic(Episodes):
         critic = critic.seeing(inputs, weights, lanes)
         features = critic.features(inputs)
         critic = critic.fitted(features, jnp.concatenate([features, targets], -1), weights, lanes)
-        return advantages.less_the_others(ahead, steps.alive[..., None], lanes), Learned(
-            critic, memory.batches + 1
-        )
+        return advantages.less_the_others(ahead, steps.alive[..., None], lanes), Learned(critic, memory.batches + 1)
 
     def settings(self, learned: Learned) -> list[Any]:
         """Returns this batch's λ and decay."""
@@ -86,9 +76,7 @@ class WithCritic(Episodes):
         """Returns (rows, lanes) times, evenly spaced along each episode."""
         rows = min(-(-_FITTED_STEPS // lanes.size), self.clock.longest)
         offsets = jax.vmap(jax.random.uniform)(lanes.keys(key))
-        return jnp.minimum(
-            ((jnp.arange(rows)[:, None] + offsets) * (lengths / rows)).astype(int), lengths - 1
-        )
+        return jnp.minimum(((jnp.arange(rows)[:, None] + offsets) * (lengths / rows)).astype(int), lengths - 1)
 
 
 def with_critic(problem: BaseProblem, *, gae_lambda: Schedule = 1.0, decay: Schedule = 1.0) -> Any:

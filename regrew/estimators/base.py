@@ -18,9 +18,7 @@ from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import FRESH, Terms, Weighting
 
 
-def gradient(
-    problem: BaseProblem, params: Params, batch: Any, weighting: Weighting = FRESH
-) -> tuple[Params, Terms]:
+def gradient(problem: BaseProblem, params: Params, batch: Any, weighting: Weighting = FRESH) -> tuple[Params, Terms]:
     """Returns ∇Ĵ(params; batch), and the surrogate's terms."""
 
     def reward(params: Params) -> tuple[Array, Terms]:
@@ -40,26 +38,18 @@ def checked(report: Report, ascent: Params) -> Report:
     """Marks the report if the gradient or the reward is not finite: a prox or a clip could hide that."""
     values = jax.tree.leaves((ascent, report.metrics["reward"]))
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in values]).all()
-    return dataclasses.replace(
-        report, status=jnp.where(finite, Status.OK, Status.NOT_FINITE).astype(jnp.int32)
-    )
+    return dataclasses.replace(report, status=jnp.where(finite, Status.OK, Status.NOT_FINITE).astype(jnp.int32))
 
 
 def loss_gradient(updates: Tree, ascent: Params) -> Params:
     """Returns updates − ∇J."""
-    return (
-        jax.tree.map(jnp.negative, ascent) if updates is None else optax.tree.sub(as_params(updates), ascent)
-    )
+    return jax.tree.map(jnp.negative, ascent) if updates is None else optax.tree.sub(as_params(updates), ascent)
 
 
-def estimator(
-    init: Callable[[Params], Tree], estimate: Callable[[Tree, Params, Key], tuple[Params, Tree]]
-) -> Method:
+def estimator(init: Callable[[Params], Tree], estimate: Callable[[Tree, Params, Key], tuple[Params, Tree]]) -> Method:
     """Makes a transform from `estimate(state, params, key) -> (∇J, state)`."""
 
-    def update(
-        updates: Tree, state: Tree, params: Params = None, *, key: Any = None, **_: Any
-    ) -> tuple[Tree, Tree]:
+    def update(updates: Tree, state: Tree, params: Params = None, *, key: Any = None, **_: Any) -> tuple[Tree, Tree]:
         own, position = chain.claim_key(updates, key)
         if params is None:
             raise TypeError("an estimator samples at the parameters: update(updates, state, params, key=key)")

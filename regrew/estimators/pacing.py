@@ -49,14 +49,8 @@ def paced(
 
     def init(params: Params) -> State:
         point, first = trained(as_params(params)), jnp.float32(rate)
-        window = (
-            None
-            if ceiling
-            else Window(jnp.int32(0), jax.tree.map(jnp.copy, point), optax.tree.zeros_like(point))
-        )
-        return State(
-            make(rate).init(params), jnp.int32(0), first, window, first, Report({"learning_rate": first})
-        )
+        window = None if ceiling else Window(jnp.int32(0), jax.tree.map(jnp.copy, point), optax.tree.zeros_like(point))
+        return State(make(rate).init(params), jnp.int32(0), first, window, first, Report({"learning_rate": first}))
 
     def update(updates: Tree, state: State, params: Params = None, **extra: Any) -> tuple[Tree, State]:
         updates, inner = make(state.rate).update(updates, state.inner, params, **extra)
@@ -90,8 +84,6 @@ def _compared(state: State, point: Params) -> State:
 
 def _cosine(first: Params, second: Params) -> Array:
     """Is 0 where θ stands still, so that the rate does not grow then."""
-    first, second = (
-        jax.tree.map(lambda leaf: jnp.nan_to_num(leaf.astype(jnp.float32)), x) for x in (first, second)
-    )
+    first, second = (jax.tree.map(lambda leaf: jnp.nan_to_num(leaf.astype(jnp.float32)), x) for x in (first, second))
     lengths = optax.tree.norm(first) * optax.tree.norm(second)
     return jnp.where(lengths > 0, optax.tree.vdot(first, second) / lengths, 0)

@@ -68,9 +68,7 @@ def _steered(recursion: Recursion) -> Method:
             both = (new, optax.tree.sub(new, old))
             return state, optax.tree.add(sums, both), squares + jnp.stack([_square(tree) for tree in both])
 
-        def maybe_add(
-            loop: tuple[State, Params, Array], index: Array
-        ) -> tuple[tuple[State, Params, Array], None]:
+        def maybe_add(loop: tuple[State, Params, Array], index: Array) -> tuple[tuple[State, Params, Array], None]:
             return jax.lax.cond(index < parts, add_part, lambda loop, _: loop, loop, index), None
 
         start = (state, optax.tree.zeros_like((params, params)), jnp.zeros(2, jnp.float32))
@@ -92,9 +90,7 @@ def _steered(recursion: Recursion) -> Method:
         state = jax.lax.cond(attempt, correct, lambda state, *_: state, state, params, key, parts, length)
         refresh = ~attempt | (state.plan.error > 2)
         # Without corrections nothing is measured, so the fear of them must fade.
-        fresh = Plan(
-            state.plan.roughness * jnp.where(state.plan.spent > 0, 1, 0.9), *jnp.zeros(2, jnp.float32)
-        )
+        fresh = Plan(state.plan.roughness * jnp.where(state.plan.spent > 0, 1, 0.9), *jnp.zeros(2, jnp.float32))
         state = jax.lax.cond(refresh, recursion.refreshed, lambda state, *_: state, state, params, key)
         return state._replace(plan=select(refresh, fresh, state.plan))
 

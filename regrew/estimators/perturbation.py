@@ -75,9 +75,7 @@ class _Smoothed(base.Wrapper):
             direction = optax.tree.random_like(direction_key, centre)
 
             def side(sign: Array) -> Report:
-                point = optax.tree.cast_like(
-                    optax.tree.add_scale(centre, sign * smoothing, direction), centre
-                )
+                point = optax.tree.cast_like(optax.tree.add_scale(centre, sign * smoothing, direction), centre)
                 point = with_statistics(point, statistics_of(params))
                 return self.problem.draw(point, self.problem.start(point, one), sample_key, one)[2]
 
@@ -87,15 +85,11 @@ class _Smoothed(base.Wrapper):
         values = base.channels(reports.metrics["reward"], reports.metrics.get("cost"))
         slopes = (values[:, 0] - values[:, 1]) / (2 * smoothing)
         metrics = {name: lanes.mean(value.mean(1)) for name, value in reports.metrics.items()}
-        counts = {
-            name: Count.of(lanes.sum(count.words[..., 1].sum(1))) for name, count in reports.counts.items()
-        }
+        counts = {name: Count.of(lanes.sum(count.words[..., 1].sum(1))) for name, count in reports.counts.items()}
         return _Pairs(lanes, centre, directions, values.mean(1), slopes), memory + 1, Report(metrics, counts)
 
     def surrogate(self, params: Params, batch: _Pairs, weighting: Weighting) -> Terms:
-        along = jax.vmap(optax.tree.vdot, (0, None))(
-            batch.directions, optax.tree.sub(trained(params), batch.centre)
-        )
+        along = jax.vmap(optax.tree.vdot, (0, None))(batch.directions, optax.tree.sub(trained(params), batch.centre))
         return base.unweighted(batch.lanes, batch.values + along[:, None] * batch.slopes)
 
 

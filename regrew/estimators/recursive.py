@@ -57,13 +57,9 @@ class Recursion:
     def init(self, params: Params) -> State:
         memory = self.problem.start(params, self.large)
         if find(PerLane, memory):
-            raise ValueError(
-                "a correction weighs whole samples, so it cannot use segments; use score_function"
-            )
+            raise ValueError("a correction weighs whole samples, so it cannot use segments; use score_function")
         report = _health(base.first_report(self.problem, params, memory, self.large), False, 1.0)
-        return State(
-            jnp.int32(0), jax.tree.map(jnp.copy, params), optax.tree.zeros_like(params), memory, report
-        )
+        return State(jnp.int32(0), jax.tree.map(jnp.copy, params), optax.tree.zeros_like(params), memory, report)
 
     def refreshed(self, state: State, params: Params, key: Key) -> State:
         batch, memory, report = self.problem.draw(params, state.memory, key, self.large)
@@ -78,9 +74,7 @@ class Recursion:
         return (
             new,
             old,
-            _after(
-                state, memory, _health(report, False, effective_fraction(terms.log_weight, self.small.size))
-            ),
+            _after(state, memory, _health(report, False, effective_fraction(terms.log_weight, self.small.size))),
         )
 
     def corrected(self, state: State, params: Params, key: Key) -> State:
@@ -93,9 +87,7 @@ class Recursion:
         point = optax.tree.add_scale(state.point, jax.random.uniform(own_key(key, 1)), move)
         point = optax.tree.cast_like(point, params)
         batch, memory, report = self.problem.draw(point, state.memory, key, self.small)
-        _, change = jax.jvp(
-            lambda point: base.gradient(self.problem, point, batch, EXACT)[0], (point,), (move,)
-        )
+        _, change = jax.jvp(lambda point: base.gradient(self.problem, point, batch, EXACT)[0], (point,), (move,))
         return _after(state, memory, _health(report, False, 1.0))._replace(
             estimate=optax.tree.add(state.estimate, change)
         )

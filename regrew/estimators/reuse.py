@@ -62,9 +62,7 @@ def reuse(
         report = base.first_report(problem, params, memory, lanes).with_metrics(divergence=jnp.float32(0))
         return State(memory, inner.init(params), report)
 
-    def update(
-        updates: Tree, state: State, params: Params = None, *, key: Any = None, **_: Any
-    ) -> tuple[Tree, State]:
+    def update(updates: Tree, state: State, params: Params = None, *, key: Any = None, **_: Any) -> tuple[Tree, State]:
         params, (key, _) = as_params(params), chain.claim_key(updates, key)  # pyright: ignore
         batch, memory, report = problem.draw(params, state.memory, key, lanes)
 
@@ -80,9 +78,7 @@ def reuse(
 
         (target, optimizer), sums = jax.lax.scan(descend, (params, state.optimizer), jnp.arange(steps))
         move = jax.tree.map(_short_of, target, params)
-        proposed, scale = _within(
-            radius, lambda scale: divergence(_scaled(scale, jax.lax.stop_gradient(move)))
-        )
+        proposed, scale = _within(radius, lambda scale: divergence(_scaled(scale, jax.lax.stop_gradient(move))))
         report = base.checked(report.with_metrics(divergence=proposed), sums)
         return _scaled(scale, move), State(memory, optimizer, report.after(state.report))
 
@@ -107,9 +103,7 @@ def _within(radius: Scalar | None, divergence: Any) -> tuple[Array, Array]:
         )
 
     start = (0, jnp.float32(0), jnp.float32(1), False)
-    _, proposed, scale, _ = jax.lax.while_loop(
-        lambda loop: anywhere(~loop[3]) & (loop[0] < 30), shorten, start
-    )
+    _, proposed, scale, _ = jax.lax.while_loop(lambda loop: anywhere(~loop[3]) & (loop[0] < 30), shorten, start)
     return proposed, scale
 
 
@@ -120,6 +114,4 @@ def _scaled(scale: Any, move: Params) -> Params:
 def _short_of(target: Array, start: Array) -> Array:
     """Returns target − start, less a digit where adding it back would round past a bound at the target."""
     move = jnp.where(target == start, 0, target - start)
-    return jnp.where(
-        (start + move - target) * jnp.sign(move) > 0, move * (1 - jnp.finfo(move.dtype).eps), move
-    )
+    return jnp.where((start + move - target) * jnp.sign(move) > 0, move * (1 - jnp.finfo(move.dtype).eps), move)

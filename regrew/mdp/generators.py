@@ -77,9 +77,7 @@ def grid_world(
     return _sparse(moves[:, turns], [1 - slip, slip / 2, slip / 2], rewards, discount, cells == 0)
 
 
-def random(
-    key: Key, n_states: int, n_actions: int, discount: Scalar = 0.95, *, successors: int = 5
-) -> Tabular:
+def random(key: Key, n_states: int, n_actions: int, discount: Scalar = 0.95, *, successors: int = 5) -> Tabular:
     """Returns an MDP with rewards uniform on [0, 1] and a uniform start.
 
     Each state and action has `successors` next states, drawn with replacement, whose probabilities are

@@ -93,9 +93,7 @@ def iterate(
         bound = jnp.maximum(high - gain, gain - low) / model.stopping
         values += gain / model.stopping
         size = jnp.max(jnp.abs(values)) + grain / model.stopping
-        return Iterate(
-            values, advantages, residual - gain, gain, bound, size, jnp.maximum(peak, size), iterations
-        )
+        return Iterate(values, advantages, residual - gain, gain, bound, size, jnp.maximum(peak, size), iterations)
 
     def run(evaluate: Callable[[Discounted, Array], Array], limit: int | Array, start: Iterate) -> Iterate:
         def unfinished(at: Iterate) -> Array:
@@ -110,9 +108,7 @@ def iterate(
 
         return jax.lax.while_loop(unfinished, improve, start)
 
-    start = centered(
-        jnp.zeros(len(rewards), rewards.dtype), rewards, jnp.zeros((), rewards.dtype), jnp.int32(0)
-    )
+    start = centered(jnp.zeros(len(rewards), rewards.dtype), rewards, jnp.zeros((), rewards.dtype), jnp.int32(0))
     if not model.factorizable:
         return run(_sweep, max_iterations, start)
     return run(_factorize, max_iterations, run(_sweep, jnp.minimum(max_iterations, _PATIENCE), start))

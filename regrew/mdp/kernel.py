@@ -80,7 +80,5 @@ class Kernel(NamedTuple):
             there = values if states is None else take(values, states)
             return jnp.sum(probabilities * (there - jnp.expand_dims(origin, -1)), axis=-1)
         # One gather for each successor: for a single gather XLA copies all the indices in every sweep.
-        terms = (
-            probabilities[..., k] * (take(values, states[..., k]) - origin) for k in range(states.shape[-1])
-        )
+        terms = (probabilities[..., k] * (take(values, states[..., k]) - origin) for k in range(states.shape[-1]))
         return functools.reduce(jnp.add, terms)

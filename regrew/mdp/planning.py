@@ -89,16 +89,11 @@ def solve(
         checks.positive("tolerance", tolerance)
     max_iterations = checks.count("max_iterations", max_iterations)
     soft = checks.is_traced(temperature) or float(temperature) > 0
-    values, policy, error, converged, iterations = _solve(
-        mdp, temperature if soft else None, tolerance, max_iterations
-    )
+    values, policy, error, converged, iterations = _solve(mdp, temperature if soft else None, tolerance, max_iterations)
     if not checks.is_traced(converged) and not converged:
-        remedy = (
-            "Raise max_iterations" if iterations == max_iterations else "Use float64 or a larger tolerance"
-        )
+        remedy = "Raise max_iterations" if iterations == max_iterations else "Use float64 or a larger tolerance"
         warnings.warn(
-            f"solve did not converge: after {iterations} iterations the values may be off by "
-            f"{error:.3g}. {remedy}",
+            f"solve did not converge: after {iterations} iterations the values may be off by {error:.3g}. {remedy}",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -23,13 +23,9 @@ def from_gymnasium(env: Any, discount: Scalar) -> Tabular:
         env = checks.optional("gymnasium", "envs").make(env)
     env = getattr(env, "unwrapped", env)
     if not hasattr(env, "P"):
-        raise TypeError(
-            f"env must list its transitions in env.unwrapped.P, as FrozenLake and Taxi do; {env} does not"
-        )
+        raise TypeError(f"env must list its transitions in env.unwrapped.P, as FrozenLake and Taxi do; {env} does not")
     if getattr(env, "fickle_passenger", False):
-        raise ValueError(
-            "Taxi's fickle passenger acts outside env.unwrapped.P, so the table is not its model"
-        )
+        raise ValueError("Taxi's fickle passenger acts outside env.unwrapped.P, so the table is not its model")
 
     end, actions = len(env.P), len(env.P[0])
     width = max(len(env.P[state][action]) for state, action in np.ndindex(end, actions))

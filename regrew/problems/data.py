@@ -67,7 +67,7 @@ def shuffled(key: Key, index: Array, size: int) -> Array:
 
 
 def _is_column(node: Any) -> bool:
-    return is_number_list(node) or (isinstance(node, list) and all(np.isscalar(item) for item in node))
+    return is_number_list(node) or (isinstance(node, list) and all(item is None or np.isscalar(item) for item in node))
 
 
 def _column(label: str, column: Any) -> Array:

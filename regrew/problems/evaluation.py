@@ -46,9 +46,7 @@ def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int) 
         def moments(values: Array | None) -> tuple[Array, Array] | tuple[None, None]:
             if values is None:
                 return None, None
-            values = (
-                values.mean(1) if drawn.reward.ndim > 1 else values
-            )  # a row's samples are not independent
+            values = values.mean(1) if drawn.reward.ndim > 1 else values  # a row's samples are not independent
             spread = values.std(0, ddof=1) if lanes.size > 1 else jnp.full_like(values[0], jnp.inf)
             return values.mean(0), spread / lanes.size**0.5
 
@@ -78,9 +76,7 @@ def expectation(problem: base.BaseProblem, batch_size: int) -> Callable[[Params,
         batch, _, _ = problem.draw(fixed, problem.start(fixed, lanes), key, lanes)
         return problem.surrogate(params, jax.lax.stop_gradient(batch), EXACT).values[:, 0].sum()
 
-    return lambda params, key: programs.call(
-        problem, ("expectation", lanes), run, as_params(params), checks.key(key)
-    )
+    return lambda params, key: programs.call(problem, ("expectation", lanes), run, as_params(params), checks.key(key))
 
 
 def require_score_term(problem: base.BaseProblem, name: str) -> None:

@@ -38,20 +38,14 @@ class HostScore:
             return scores
 
         args = jax.lax.stop_gradient(args)
-        return jax.pure_callback(
-            guarded(score, shape), shape(args, real), args, real, vmap_method="broadcast_all"
-        )
+        return jax.pure_callback(guarded(score, shape), shape(args, real), args, real, vmap_method="broadcast_all")
 
     def _checked(self, args: tuple[Tree, ...], size: int) -> np.ndarray:
         scores = np.asarray(self.function(*args), float)
         if scores.shape not in ((size,), (size, 1)):
-            raise ValueError(
-                f"score must return one number for each of {size} samples; got shape {scores.shape}"
-            )
+            raise ValueError(f"score must return one number for each of {size} samples; got shape {scores.shape}")
         if not (finite := np.isfinite(scores)).all():
-            raise ValueError(
-                f"score returned {scores.flat[finite.argmin()]} for row {finite.argmin()} of the batch"
-            )
+            raise ValueError(f"score returned {scores.flat[finite.argmin()]} for row {finite.argmin()} of the batch")
         return scores.reshape(size)
 
 

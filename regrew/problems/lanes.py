@@ -31,9 +31,7 @@ class Lanes:
         return self.local * self.devices != self.size
 
     def _position(self) -> Array:
-        return jnp.arange(self.local) + (
-            0 if self.axis is None else self.local * jax.lax.axis_index(self.axis)
-        )
+        return jnp.arange(self.local) + (0 if self.axis is None else self.local * jax.lax.axis_index(self.axis))
 
     def index(self) -> Array:
         return jnp.minimum(self._position(), self.size - 1) if self.padded else self._position()

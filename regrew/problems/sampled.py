@@ -65,15 +65,11 @@ class Problem(base.BaseProblem):
         metrics: Function | None = None,
     ) -> None:
         given = {"log_prob": log_prob, "reward": reward, "score": score, "cost": cost, "metrics": metrics}
-        for name, function in (
-            {"sample": sample} | {k: v for k, v in given.items() if v is not None}
-        ).items():
+        for name, function in ({"sample": sample} | {k: v for k, v in given.items() if v is not None}).items():
             if not callable(function):
                 raise TypeError(f"{name} must be a function; got {function!r}")
             if isinstance(function, HostScore) and name != "score":
-                raise TypeError(
-                    f"rg.host marks a score, which is free of θ: pass it as score=, not as {name}"
-                )
+                raise TypeError(f"rg.host marks a score, which is free of θ: pass it as score=, not as {name}")
         if reward is None and score is None:
             raise ValueError("there is nothing to maximize: give reward(params, x), score(x) or both")
         self.sample, self.log_prob, self.reward = sample, log_prob, reward
@@ -85,9 +81,7 @@ class Problem(base.BaseProblem):
         rows, x, score = self._scored(params, key, lanes)
         reward, cost = self._outcome(params, x, rows, score)
         values = base.channels(reward, cost)
-        batch = Batch(
-            lanes, rows, x, self._log_prob(params, x, rows), score, values, self._centred(values, lanes)
-        )
+        batch = Batch(lanes, rows, x, self._log_prob(params, x, rows), score, values, self._centred(values, lanes))
 
         def mean(values: Array) -> Array:
             return lanes.mean(checks.floating(values).mean(1))
@@ -134,9 +128,7 @@ class Problem(base.BaseProblem):
         return self.log_prob and _each(_scalar("log_prob", self.log_prob, params), x, rows)
 
     def _outcome(self, params: Params, x: Tree, rows: tuple[Tree, ...], score: Array) -> tuple[Array, Any]:
-        reward = (
-            score if self.reward is None else score + _each(_scalar("reward", self.reward, params), x, rows)
-        )
+        reward = score if self.reward is None else score + _each(_scalar("reward", self.reward, params), x, rows)
         cost = self.cost
         return reward, cost and _each(lambda *args: base.as_cost(cost(params, *args)), x, rows)
 
@@ -155,9 +147,7 @@ class Problem(base.BaseProblem):
         repeats = self.samples_per_input
         if not self.baseline or repeats == lanes.size == 1:
             return values
-        size, mean = (
-            (repeats, values.mean(1, keepdims=True)) if repeats > 1 else (lanes.size, lanes.mean(values))
-        )
+        size, mean = (repeats, values.mean(1, keepdims=True)) if repeats > 1 else (lanes.size, lanes.mean(values))
         return (values - mean) * (size / (size - 1))
 
 
@@ -191,6 +181,4 @@ def conditional(
     each input, a sample's baseline is the mean of the others of its row, which removes the rows' differences.
     """
     problem = Problem(sample, log_prob, reward, score=score, cost=cost, metrics=metrics)
-    return problem.replace(
-        data=Rows(data), samples_per_input=checks.count("samples_per_input", samples_per_input)
-    )
+    return problem.replace(data=Rows(data), samples_per_input=checks.count("samples_per_input", samples_per_input))

@@ -35,9 +35,7 @@ class Split:
         def per_lane(node: Any) -> bool:
             return isinstance(node, base.PerLane)
 
-        return jax.tree.map(
-            lambda node: self.lanes if per_lane(node) else self.whole, memory, is_leaf=per_lane
-        )
+        return jax.tree.map(lambda node: self.lanes if per_lane(node) else self.whole, memory, is_leaf=per_lane)
 
 
 class Sharded(base.BaseProblem):
@@ -47,9 +45,7 @@ class Sharded(base.BaseProblem):
         self.problem, self.split = problem, Split(mesh)
         self.has_score_term, self.differentiable = problem.has_score_term, problem.differentiable
         if not problem.shardable:
-            raise ValueError(
-                "a Gymnasium environment keeps its state outside JAX, so rg.shard cannot split it"
-            )
+            raise ValueError("a Gymnasium environment keeps its state outside JAX, so rg.shard cannot split it")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "problem"), name)
@@ -65,9 +61,7 @@ class Sharded(base.BaseProblem):
 
     def start(self, params: Params, lanes: Lanes) -> Tree:
         layout = self.split.layout(jax.eval_shape(lambda: self.problem.start(params, Lanes(lanes.local))))
-        return self.split.map(lambda params: self.problem.start(params, lanes), self.split.whole, layout)(
-            params
-        )
+        return self.split.map(lambda params: self.problem.start(params, lanes), self.split.whole, layout)(params)
 
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Any, Tree, Report]:
         def draw(params: Params, memory: Tree, key: Key) -> tuple[Any, Tree, Report]:
@@ -83,9 +77,7 @@ class Sharded(base.BaseProblem):
         def surrogate(params: Params, batch: Any) -> Terms:
             return self.problem.surrogate(params, _own(batch), weighting)
 
-        return self.split.map(surrogate, (self.split.whole, self.split.lanes), self.split.lanes)(
-            params, batch
-        )
+        return self.split.map(surrogate, (self.split.whole, self.split.lanes), self.split.lanes)(params, batch)
 
     def minibatch(self, batch: Any, index: Array, parts: int) -> Any:
         def minibatch(batch: Any, index: Array) -> Any:
@@ -94,9 +86,7 @@ class Sharded(base.BaseProblem):
         return self.split.map(minibatch, (self.split.lanes, self.split.whole), self.split.lanes)(batch, index)
 
     def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
-        draw = self.split.map(
-            lambda *args: self.problem.samples(*args, lanes), self.split.whole, self.split.lanes
-        )
+        draw = self.split.map(lambda *args: self.problem.samples(*args, lanes), self.split.whole, self.split.lanes)
         return jax.tree.map(lambda leaf: leaf[: lanes.size], draw(params, key))
 
 
@@ -120,7 +110,3 @@ def shard(problem: base.BaseProblem, mesh: Mesh) -> Sharded:
 
 def unsharded(problem: base.BaseProblem) -> base.BaseProblem:
     return problem.problem if isinstance(problem, Sharded) else problem
-
-
-def rebuilt(problem: base.BaseProblem, change: Callable[[Any], base.BaseProblem]) -> base.BaseProblem:
-    return problem.rebuilt(change)

@@ -52,12 +52,8 @@ def radius(value: Any) -> Any:
 
 def bounds(low: Any, high: Any) -> tuple[Tree, Tree]:
     """Returns the bounds of a box that is not empty. None is no bound."""
-    low = checked(
-        "low", -np.inf if low is None else low, lambda x: x < np.inf, "below ∞, or the set is empty"
-    )
-    high = checked(
-        "high", np.inf if high is None else high, lambda x: x > -np.inf, "above −∞, or the set is empty"
-    )
+    low = checked("low", -np.inf if low is None else low, lambda x: x < np.inf, "below ∞, or the set is empty")
+    high = checked("high", np.inf if high is None else high, lambda x: x > -np.inf, "above −∞, or the set is empty")
 
     def compare(lows: Any, highs: Any) -> None:
         if not checks.is_traced((lows, highs)) and np.any(np.asarray(lows) > np.asarray(highs)):

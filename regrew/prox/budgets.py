@@ -94,9 +94,7 @@ def _project(x: Array, low: Array, high: Array, weights: Array, total: Array, at
     return clip(solvers.implicit(_unclipped, formula, x, budget, settled), low, high)
 
 
-_rule = functools.partial(
-    Rule, prox=_project, clip=lambda x, low, high, **_: clip(x, low, high), can_fail=True
-)
+_rule = functools.partial(Rule, prox=_project, clip=lambda x, low, high, **_: clip(x, low, high), can_fail=True)
 _BOX_BUDGET, _CAPPED_SIMPLEX = _rule("box_budget"), _rule("capped_simplex")
 
 

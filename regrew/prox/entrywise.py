@@ -59,9 +59,7 @@ def squared_l2(strength: Tree) -> Regularizer:
 
 def elastic_net(l1_strength: Tree, l2_strength: Tree) -> Regularizer:
     """Returns λ₁‖θ‖₁ + ½λ₂‖θ‖²."""
-    return l1(arguments.weights("l1_strength", l1_strength)) + squared_l2(
-        arguments.weights("l2_strength", l2_strength)
-    )
+    return l1(arguments.weights("l1_strength", l1_strength)) + squared_l2(arguments.weights("l2_strength", l2_strength))
 
 
 _LINEAR = Rule(

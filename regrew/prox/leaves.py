@@ -119,9 +119,7 @@ def spread(name: str, value: Tree, leaves: Leaves) -> Leaves:
 def fitted(name: str, value: Any, shape: tuple[int, ...], path: str = "") -> Array:
     """Returns `value` as an array, after checking that it broadcasts to `shape`."""
     sizes = np.shape(value)
-    if len(sizes) > len(shape) or any(
-        a not in (1, b) for a, b in zip(sizes[::-1], shape[::-1], strict=False)
-    ):
+    if len(sizes) > len(shape) or any(a not in (1, b) for a, b in zip(sizes[::-1], shape[::-1], strict=False)):
         raise ValueError(f"{name} has shape {sizes}, which does not fit shape {shape} of {describe(path)}")
     return jnp.asarray(value)
 

@@ -39,9 +39,7 @@ def _plane(rule: Rule, normal: Tree, offset: Scalar, axis: Axis) -> Regularizer:
         size = jax.lax.stop_gradient(solvers.largest(normal))
     elif not (size := max(float(np.abs(leaf).max(initial=0)) for leaf in jax.tree.leaves(normal))):
         raise ValueError("normal must not be zero: the set would be empty, or everything")
-    return rowwise(
-        rule, axis, {"normal": jax.tree.map(lambda leaf: leaf / size, normal)}, offset=offset / size
-    )
+    return rowwise(rule, axis, {"normal": jax.tree.map(lambda leaf: leaf / size, normal)}, offset=offset / size)
 
 
 def hyperplane(normal: Tree, offset: Scalar, axis: Axis = None) -> Regularizer:
@@ -59,9 +57,7 @@ def system(matrix: Any, name: str, vector: Any) -> tuple[Any, Any]:
     matrix = arguments.array("matrix", arguments.finite("matrix", matrix), ndim=2)
     vector = arguments.array(name, vector, ndim=1)
     if len(vector) != len(matrix):
-        raise ValueError(
-            f"{name} must have {len(matrix)} entries, one for each row of matrix; got {len(vector)}"
-        )
+        raise ValueError(f"{name} must have {len(matrix)} entries, one for each row of matrix; got {len(vector)}")
     return matrix, vector
 
 
@@ -100,9 +96,7 @@ def affine(matrix: Any, target: Any, axis: Axis = None) -> Regularizer:
     return rowwise(_AFFINE, axis, matrix=rows[kept], target=coordinates / values[kept])
 
 
-def _quadratic_prox(
-    x: Array, step: Array, matrix: Array, vector: Array, curvatures: Array | None = None
-) -> Array:
+def _quadratic_prox(x: Array, step: Array, matrix: Array, vector: Array, curvatures: Array | None = None) -> Array:
     """Solves (I + step·Q)u = x − step·c. Given `curvatures`, the matrix holds Q's eigenvectors as rows."""
     if curvatures is not None:
         return (_times(matrix, x) - step * vector) / (1 + step * curvatures) @ matrix

@@ -74,9 +74,7 @@ def scad(strength: Tree, a: Tree = 3.7) -> Regularizer:
     return entrywise(_SCAD, strength=arguments.weights("strength", strength), a=a)
 
 
-def _largest_with(
-    k: int, kept_from: Callable[[Array], Array], count: Array, high: Array
-) -> tuple[Array, Array]:
+def _largest_with(k: int, kept_from: Callable[[Array], Array], count: Array, high: Array) -> tuple[Array, Array]:
     """Bisects [0, high) for an integer at which k entries are kept, or the last at which more are.
 
     Returns it with the number kept there. `count` is the number kept at 0.

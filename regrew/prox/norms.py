@@ -118,9 +118,7 @@ def _group_rule(name: str, grouping: Callable[..., _Groups]) -> Rule:
 def _along_axis(x: Array, strength: Array, axis: Axis) -> _Groups:
     sizes = (1,) * (x.ndim - strength.ndim) + strength.shape
     if any(sizes[one] != 1 for one in axes_of(axis, x.shape, "the leaf")):
-        raise ValueError(
-            f"strength must have length 1 along axis {axis}, where a group runs; got shape {sizes}"
-        )
+        raise ValueError(f"strength must have length 1 along axis {axis}, where a group runs; got shape {sizes}")
     return _Along(axis)
 
 
@@ -151,9 +149,7 @@ def group_lasso(strength: Tree, axis: Axis = _UNSET, *, groups: Tree = None) -> 
     """
     strength = arguments.weights("strength", strength)
     if (axis is _UNSET) == (groups is None):
-        raise TypeError(
-            "group_lasso needs either the axis that a group runs along (None: each leaf) or groups="
-        )
+        raise TypeError("group_lasso needs either the axis that a group runs along (None: each leaf) or groups=")
     if groups is None:
         axis = arguments.axis(axis)
         return leafwise(_GROUPS_ALONG, axis, {"strength": strength}, {"axis": axis})
@@ -164,9 +160,7 @@ def group_lasso(strength: Tree, axis: Axis = _UNSET, *, groups: Tree = None) -> 
     groups = arguments.checked("groups", groups, lambda x: (x >= 0) & (x <= 2**24) & (x % 1 == 0), whole)
     count = 1 + int(max(np.max(np.asarray(ids), initial=0) for ids in jax.tree.leaves(groups)))
     if np.shape(strength) not in ((), (count,)):
-        raise ValueError(
-            f"strength must be one number or {count}, one a group; got shape {np.shape(strength)}"
-        )
+        raise ValueError(f"strength must be one number or {count}, one a group; got shape {np.shape(strength)}")
     return rowwise(_GROUPS_BY_ID, None, {"groups": groups}, {"count": count}, strength=strength)
 
 

@@ -12,9 +12,7 @@ from regrew.prox.regularizer import Regularizer, or_zero
 from regrew.prox.sums import Block, Sum
 
 
-def gradient_mapping(
-    regularizer: Regularizer | None, params: Params, gradient: Params, step: Scalar
-) -> Params:
+def gradient_mapping(regularizer: Regularizer | None, params: Params, gradient: Params, step: Scalar) -> Params:
     """Returns (prox(θ + η∇J) − θ) / η, which is zero exactly at stationary points of J − G.
 
     `gradient` is ∇J, the direction of ascent. A policy's statistics map to zero.
@@ -43,9 +41,7 @@ def subdifferential_distance(regularizer: Regularizer | None, params: Params, lo
 
 def _mapping(regularizer: Block | Sum, point: Leaves, ascent: Leaves, step: Scalar) -> Leaves:
     steps = same_step(step, point)
-    moved = regularizer.prox(
-        each(lambda x, g, step: x + step * g.astype(x.dtype), point, ascent, steps), steps
-    )
+    moved = regularizer.prox(each(lambda x, g, step: x + step * g.astype(x.dtype), point, ascent, steps), steps)
     return each(lambda new, old, step: (new - old) / step, moved, point, steps)
 
 

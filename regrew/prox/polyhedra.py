@@ -62,15 +62,11 @@ def _search(x: Array, rows: Array, limits: Array) -> tuple[Array, Array]:
             point -= jnp.where(active, rows @ point - limits, 0) @ dual_rows
         following, violated = worst(point, active)
         entering, violated = jnp.where(joins, following, entering), violated | ~joins
-        return _Search(
-            point, multipliers - length * joining, active, dual_rows, entering, violated, count + 1
-        )
+        return _Search(point, multipliers - length * joining, active, dual_rows, entering, violated, count + 1)
 
     none = jnp.zeros(len(rows), bool)
     start = _Search(x, jnp.zeros_like(limits), none, jnp.zeros_like(rows), *worst(x, none), jnp.int32(0))
-    end = jax.lax.while_loop(
-        lambda search: search.violated & (search.rounds < 50 * len(rows)), advance, start
-    )
+    end = jax.lax.while_loop(lambda search: search.violated & (search.rounds < 50 * len(rows)), advance, start)
     return jnp.where(end.violated, jnp.nan, end.point), end.active
 
 
@@ -87,17 +83,13 @@ def _project(x: Array, matrix: Array, limits: Array) -> Array:
         face = jnp.where(active[:, None], rows, 0)
         return x - jnp.linalg.pinv(face) @ (face @ x - jnp.where(active, limits, 0)), active
 
-    return jnp.vectorize(
-        lambda x: solvers.implicit(_search, formula, x, rows, limits)[0], signature="(n)->(n)"
-    )(x)
+    return jnp.vectorize(lambda x: solvers.implicit(_search, formula, x, rows, limits)[0], signature="(n)->(n)")(x)
 
 
 _POLYHEDRON = Rule("polyhedron", _project, can_fail=True)
 
 
-def polyhedron(
-    matrix: Any, limits: Any, equalities: tuple[Any, Any] | None = None, axis: Axis = None
-) -> Regularizer:
+def polyhedron(matrix: Any, limits: Any, equalities: tuple[Any, Any] | None = None, axis: Axis = None) -> Regularizer:
     """Returns the set Aθ ≤ limits, over the whole tree or along an axis of each leaf.
 
     Args:

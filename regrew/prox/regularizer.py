@@ -126,9 +126,7 @@ def rowwise(rule: Rule, axis: Axis, entries: Any = None, options: Any = None, **
     return Regularizer((Atom(entries or {}, settings, rule, scope, arguments.axis(axis), options),))
 
 
-def leafwise(
-    rule: Rule, axis: Axis, entries: Any = None, options: Any = None, **settings: Any
-) -> Regularizer:
+def leafwise(rule: Rule, axis: Axis, entries: Any = None, options: Any = None, **settings: Any) -> Regularizer:
     """Returns a rule applied to each leaf as it is, which must have the given axes."""
     options = tuple((options or {}).items())
     return Regularizer((Atom(entries or {}, settings, rule, Scope.LEAF, axis, options),))

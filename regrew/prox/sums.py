@@ -132,9 +132,7 @@ def _plan(paths: tuple[str, ...], parts: list[Part]) -> Block:
 
     parabolas = [part for part in parts if absorbable(part)]
     others = [part for part in parts if not absorbable(part)]
-    ordered = sorted(
-        others, key=lambda part: sum(_composes(other, part) - _composes(part, other) for other in others)
-    )
+    ordered = sorted(others, key=lambda part: sum(_composes(other, part) - _composes(part, other) for other in others))
     if all(itertools.starmap(_composes, itertools.combinations(ordered, 2))):
         return Block(paths, parabolas, ordered, exact=True)
     if not all(part.term.traits.convex for part in others):

@@ -208,9 +208,7 @@ def vector_layout(leaves: Leaves) -> tuple[Callable[[Leaves], Array], Callable[[
     """Returns the maps from leaves to one vector and back."""
 
     def join(values: Leaves) -> Array:
-        return jnp.concatenate(
-            [jnp.broadcast_to(values[path], x.shape).ravel() for path, x in leaves.items()]
-        )
+        return jnp.concatenate([jnp.broadcast_to(values[path], x.shape).ravel() for path, x in leaves.items()])
 
     def split(vector: Array) -> Leaves:
         pieces = jax.lax.split(vector, [leaf.size for leaf in leaves.values()])

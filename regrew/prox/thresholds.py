@@ -43,9 +43,7 @@ def _threshold(start: Array, x: Array, total: Array, weights: Array | float = 1.
 
     def formula(level: Array, _: Array, x: Array, total: Array, weights: Array) -> Array:
         kept = x >= weights * level
-        return solvers.divide(
-            row_sum(jnp.where(kept, x, 0)) - total, row_sum(kept * jnp.asarray(weights, x.dtype))
-        )
+        return solvers.divide(row_sum(jnp.where(kept, x, 0)) - total, row_sum(kept * jnp.asarray(weights, x.dtype)))
 
     return solvers.implicit(solve, formula, start, x, total, weights)
 

@@ -41,9 +41,7 @@ def fista(regularizer: Regularizer | None, learning_rate: Rate, *, restart: bool
         params, _ = shared.start(regularizer, params)
         return FistaState(jnp.zeros((), jnp.int32), jnp.ones((), float), Report(solution=shared.copy(params)))
 
-    def update(
-        updates: Tree, state: FistaState, params: Params = None, **extra: Any
-    ) -> tuple[Tree, FistaState]:
+    def update(updates: Tree, state: FistaState, params: Params = None, **extra: Any) -> tuple[Tree, FistaState]:
         gradient, params = shared.inputs("fista", updates, params, extra)
         ahead, old = wide_leaves(params), wide_leaves(state.report.solution)
         steps = same_step(shared.rate_at(learning_rate, state.taken), ahead)
@@ -51,9 +49,7 @@ def fista(regularizer: Regularizer | None, learning_rate: Rate, *, restart: bool
         new = regularizer.bind(params).prox(moved, steps)
         momentum, inertia = optax.tree.sub(new, old), state.inertia
         if restart:
-            inertia = jnp.where(
-                jnp.greater(optax.tree.vdot(optax.tree.sub(ahead, new), momentum), 0), 1, inertia
-            )
+            inertia = jnp.where(jnp.greater(optax.tree.vdot(optax.tree.sub(ahead, new), momentum), 0), 1, inertia)
         following = (1 + jnp.sqrt(1 + 4 * inertia**2)) / 2
         moves = each(lambda x, v, y: x + (inertia - 1) / following * v - y, new, momentum, ahead)
         report = Report(solution=replace(params, new))

@@ -45,12 +45,8 @@ def dual_averaging(regularizer: Regularizer | None, learning_rate: Rate, *, deca
     ) -> tuple[Tree, DualAveragingState]:
         gradient, params = shared.inputs("dual_averaging", updates, params, extra)
         bound, count = regularizer.bind(params), optax.safe_increment(state.taken)
-        mean = each(
-            lambda mean, g: mean + (g - mean) / count.astype(mean.dtype), state.mean, flatten(gradient)
-        )
-        steps = same_step(
-            shared.rate_at(learning_rate, state.taken) * count.astype(float) ** (1 - decay), mean
-        )
+        mean = each(lambda mean, g: mean + (g - mean) / count.astype(mean.dtype), state.mean, flatten(gradient))
+        steps = same_step(shared.rate_at(learning_rate, state.taken) * count.astype(float) ** (1 - decay), mean)
         targets = bound.prox(each(lambda x, g, step: x - step * g, state.start, mean, steps), steps)
         return shared.updates_to(targets, params, bound, gradient), state._replace(taken=count, mean=mean)
 

@@ -76,15 +76,11 @@ def proximal(regularizer: Regularizer | None, learning_rate: Rate, optimizer: Fa
             return state
 
         def zeros() -> Leaves:
-            return each(
-                lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), pick(wide_leaves(params), bound.paths)
-            )
+            return each(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), pick(wide_leaves(params), bound.paths))
 
         return state._replace(subgradient=zeros(), moment=zeros() if _memory(state.inner) else None)
 
-    def update(
-        updates: Tree, state: ProximalState, params: Params = None, **extra: Any
-    ) -> tuple[Tree, ProximalState]:
+    def update(updates: Tree, state: ProximalState, params: Params = None, **extra: Any) -> tuple[Tree, ProximalState]:
         gradient, params = shared.inputs("proximal", updates, params, extra)
         bound = regularizer.bind(params)
         point = pick(wide_leaves(params), bound.paths)
@@ -106,9 +102,7 @@ def proximal(regularizer: Regularizer | None, learning_rate: Rate, optimizer: Fa
 
 def _metric_step(regularizer: Sum, point: Leaves, moves: Leaves, rate: Any, scales: Leaves) -> Leaves:
     inverses = each(lambda scale: 1 / scale, _floored(regularizer, point, rate, scales))
-    moved = each(
-        lambda x, move, scale, inverse: _moved(x, move * scale * inverse), point, moves, scales, inverses
-    )
+    moved = each(lambda x, move, scale, inverse: _moved(x, move * scale * inverse), point, moves, scales, inverses)
     return regularizer.prox(moved, each(lambda inverse, x: (rate * inverse).astype(x.dtype), inverses, point))
 
 

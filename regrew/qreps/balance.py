@@ -52,9 +52,7 @@ def minimize_linear(program: Program, features: Array, weights: Array) -> tuple[
     idle = _idle_directions(features / size)
 
     def log_moments(first: Array, second: Array) -> Array:
-        moments = jnp.tensordot(first, above, precision="highest") + jnp.tensordot(
-            second, below, precision="highest"
-        )
+        moments = jnp.tensordot(first, above, precision="highest") + jnp.tensordot(second, below, precision="highest")
         return jnp.log(moments + _SEED**1.5)
 
     def imbalance(scaled: Array) -> Array:

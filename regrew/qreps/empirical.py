@@ -52,9 +52,7 @@ def empirical_bellman_error(
     return soft_maximum(errors, -jnp.log(len(errors)), eta) + start
 
 
-def game(
-    q: Any, z: Any, batch: Batch, discount: Scalar, eta: Scalar, alpha: Scalar, *, policy: Any = None
-) -> Array:
+def game(q: Any, z: Any, batch: Batch, discount: Scalar, eta: Scalar, alpha: Scalar, *, policy: Any = None) -> Array:
     """Returns S(Q, z) = Σ zₙ (Δ̂ₙ − log(N zₙ)/η) + (1 − γ) mean V(x̄), for a distribution z on the transitions.
 
     Its maximum over z, at `sample_weights`, is `empirical_bellman_error`.

@@ -64,9 +64,7 @@ def exact(mdp: Tabular, eta: Scalar, alpha: Scalar, features: Any = None, *, ref
     def init(params: Params) -> ExactState:
         return _start(mdp, features, reference, as_pairs(mdp, "params, the policy's logits,", params))
 
-    def update(
-        updates: Any, state: ExactState, params: Params = None, **extra: Any
-    ) -> tuple[Array, ExactState]:
+    def update(updates: Any, state: ExactState, params: Params = None, **extra: Any) -> tuple[Array, ExactState]:
         if params is None:
             raise TypeError("Q-REPS needs the current logits: update(updates, state, params)")
         logits = checks.floating(params)
@@ -78,9 +76,7 @@ def exact(mdp: Tabular, eta: Scalar, alpha: Scalar, features: Any = None, *, ref
 
 @jax.jit
 def _start(mdp: Tabular, features: Array | None, reference: Array | None, logits: Array) -> ExactState:
-    log_occupancy = (
-        balance.log_occupancy(mdp, _log_policy(logits)) if reference is None else jnp.log(reference)
-    )
+    log_occupancy = balance.log_occupancy(mdp, _log_policy(logits)) if reference is None else jnp.log(reference)
     dual = jnp.zeros(mdp.n_states if features is None else features.shape[-1], logits.dtype)
     zero = jnp.zeros((), logits.dtype)
     return ExactState(log_occupancy, jnp.zeros_like(logits), dual, _report(zero, zero, zero))

@@ -46,9 +46,7 @@ def settle(function: Callable[[Array], Array], start: Array) -> tuple[Array, Arr
         finished = (left < 32 * eps) | ((left < noise) & (left > before / 2)) | ~jnp.isfinite(before)
         return _Search(point, left, jnp.maximum(damping, eps), finished, at.steps + 1)
 
-    first = _Search(
-        start, jnp.zeros((), start.dtype), jnp.asarray(1e-4, start.dtype), jnp.bool_(False), jnp.int32(0)
-    )
+    first = _Search(start, jnp.zeros((), start.dtype), jnp.asarray(1e-4, start.dtype), jnp.bool_(False), jnp.int32(0))
     end = jax.lax.while_loop(lambda at: ~at.finished & (at.steps < _MAX_STEPS), step, first)
     return end.point, end.left
 

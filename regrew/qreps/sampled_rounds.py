@@ -168,19 +168,13 @@ class _Rounds:
 
         def log_policy(params: PolicyParams, obs: Tree) -> Array:
             _, distribution = problem.runner.policy(params, None, obs)
-            return jnp.maximum(
-                jax.vmap(distribution.log_prob)(actions.start + jnp.arange(actions.n)), LOG_ZERO
-            )
+            return jnp.maximum(jax.vmap(distribution.log_prob)(actions.start + jnp.arange(actions.n)), LOG_ZERO)
 
         def value(weights: Tree, obs: Tree) -> Array:
-            return unit * checks.scalar(
-                "critic", self.critic.apply(weights, untrained, self._features(moments, obs))
-            )
+            return unit * checks.scalar("critic", self.critic.apply(weights, untrained, self._features(moments, obs)))
 
         learner = Learner(
-            log_policy=self._by_row(
-                lambda weights, obs: log_policy(following._replace(weights=weights), obs)
-            ),
+            log_policy=self._by_row(lambda weights, obs: log_policy(following._replace(weights=weights), obs)),
             value=self._by_row(value),
             fitted=self._by_row(lambda weights, obs: model.apply(weights, {}, self._features(moments, obs))),
             data=data,
@@ -194,12 +188,8 @@ class _Rounds:
         )
         # Δ changes with π₀, so its model starts from 0 in every round.
         example = self._features(moments, jax.tree.map(lambda leaf: leaf[0], data.obs))
-        start = Weights(
-            params.weights, critic, model.init(fit_key, example)[0] if self.loss == "fitted" else None
-        )
-        end = self.solver(
-            learner, start, self._optimizer(start), jax.random.split(steps_key, self.inner_steps)
-        )
+        start = Weights(params.weights, critic, model.init(fit_key, example)[0] if self.loss == "fitted" else None)
+        end = self.solver(learner, start, self._optimizer(start), jax.random.split(steps_key, self.inner_steps))
         updates = optax.tree.zeros_like(params)._replace(weights=optax.tree.sub(end.policy, params.weights))
         return updates, SampledState((end.critic, untrained), moments, largest, report.after(state.report))
 
@@ -226,9 +216,7 @@ class _Rounds:
             return optax.adam(optax.cosine_decay_schedule(rate, self.inner_steps), eps=1e-5)  # pyright: ignore
 
         rates = (0.05, 1e-3) if self.learning_rate is None else (self.learning_rate, self.learning_rate)
-        parts = Weights(
-            adam(weights.policy, *rates), adam(weights.critic, 0.01, 3e-3), adam(weights.tilt, 0.05, 1e-3)
-        )
+        parts = Weights(adam(weights.policy, *rates), adam(weights.critic, 0.01, 3e-3), adam(weights.tilt, 0.05, 1e-3))
         return optax.partition(parts._asdict(), Weights(*Weights._fields))  # pyright: ignore
 
 

@@ -59,9 +59,7 @@ def _rows(env: Simulator, steps: Steps, rewards: Array, weight: Array) -> Transi
     )
     rows = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), rows)
     # Padding repeats the first row, since a network need not be finite on zeros.
-    rows = select(steps.alive.ravel(), rows, jax.tree.map(lambda leaf: leaf[0], rows))._replace(
-        weight=rows.weight
-    )
+    rows = select(steps.alive.ravel(), rows, jax.tree.map(lambda leaf: leaf[0], rows))._replace(weight=rows.weight)
     if env.observations is None:
         return rows
     states, first = env.observations.n, env.observations.start

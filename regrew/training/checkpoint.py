@@ -66,9 +66,7 @@ class Checkpoint:
         position = storage.shaped_like(self.start, arrays[: -len(names)])
         self.saved, self.first = int(position.steps), details["first step"]
         if self.saved > last:
-            raise CheckpointError(
-                f"{self.folder} holds {self.saved} steps of this run, more than the {last} asked for"
-            )
+            raise CheckpointError(f"{self.folder} holds {self.saved} steps of this run, more than the {last} asked for")
         if position.status != Status.STOPPED:  # trouble with the host may have passed
             position = position._replace(status=self.start.status)
         return position, dict(zip(names, arrays[-len(names) :], strict=True))

@@ -70,9 +70,7 @@ def drive(
                 began = time.perf_counter()
                 following, rows = chunk.program(position, key, np.int32(min(size, last - done)))
                 reached, code = int(following.steps), int(following.status)
-                size = _agreed(
-                    int(np.clip(size * _CHUNK_SECONDS / (time.perf_counter() - began), 1, chunk.capacity))
-                )
+                size = _agreed(int(np.clip(size * _CHUNK_SECONDS / (time.perf_counter() - began), 1, chunk.capacity)))
                 rows = history.first_rows(rows, reached - done)
                 # One statement with no call in it, so that Ctrl-C cannot part the position from its history.
                 position, pieces, first, done = following, [*pieces, rows], done, reached

@@ -25,8 +25,6 @@ def joined(pieces: list[Metrics], numpy: Any = np) -> Metrics:
     examples = {name: column for piece in pieces for name, column in piece.items()}
 
     def column(piece: Metrics, name: str) -> Any:
-        return (
-            piece[name] if name in piece else numpy.full((length(piece), *examples[name].shape[1:]), np.nan)
-        )
+        return piece[name] if name in piece else numpy.full((length(piece), *examples[name].shape[1:]), np.nan)
 
     return {name: numpy.concatenate([column(piece, name) for piece in pieces]) for name in examples}

@@ -36,9 +36,7 @@ class Recipe:
         if self.monitor is not None:
             report = report.with_metrics(**self._monitored(point, key, steps, report))
         if self.until is not None:
-            met = self.until(
-                report.metrics | {name: count.approximate() for name, count in report.counts.items()}
-            )
+            met = self.until(report.metrics | {name: count.approximate() for name, count in report.counts.items()})
             status = jnp.maximum(status, checks.scalar("until", met).astype(bool) * jnp.int32(Status.STOPPED))
         outputs = {name: _gathered(name, output, point, key) for name, output in position.outputs.items()}
         return Position(params, state, steps, status, outputs), Report(report.metrics, report.counts)
@@ -56,9 +54,7 @@ class Recipe:
             if not isinstance(values, dict):
                 raise TypeError(f"monitor must return a dict; got {type(values).__name__}")
             if taken := set(values) & {*report.metrics, *report.counts}:
-                raise ValueError(
-                    f"monitor may not use the names {sorted(taken)}, which the history has already"
-                )
+                raise ValueError(f"monitor may not use the names {sorted(taken)}, which the history has already")
             return {name: checks.floating(value) for name, value in values.items()}
 
         if self.every == 1:
@@ -99,14 +95,10 @@ def kept(old: Position, new: Position) -> Position:
     return select(new.status < Status.NOT_FINITE, new, old)._replace(status=new.status)
 
 
-def chunk(
-    advance: Advance, capacity: int, position: Position, key: Key, steps: Array
-) -> tuple[Position, Report]:
+def chunk(advance: Advance, capacity: int, position: Position, key: Key, steps: Array) -> tuple[Position, Report]:
     """Takes up to `steps` ≤ `capacity` steps, and returns their rows. One program serves any number."""
     keys = _keys(key, position.steps, capacity)
-    rows = jax.tree.map(
-        lambda row: jnp.zeros((capacity, *row.shape), row.dtype), _blank_row(advance, position, key)
-    )
+    rows = jax.tree.map(lambda row: jnp.zeros((capacity, *row.shape), row.dtype), _blank_row(advance, position, key))
 
     def running(loop: tuple[Array, Position, Report]) -> Array:
         return (loop[0] < steps) & (loop[1].status == Status.OK)
@@ -135,15 +127,11 @@ def scan(
         status = jnp.where(running, new.status, position.status)
         return select(good, new, position)._replace(status=status), select(good, new_row, row)
 
-    def body(
-        loop: tuple[Position, Report], inputs: tuple[Array, Key]
-    ) -> tuple[tuple[Position, Report], Metrics]:
+    def body(loop: tuple[Position, Report], inputs: tuple[Array, Key]) -> tuple[tuple[Position, Report], Metrics]:
         running = anywhere(loop[0].status == Status.OK)
         position, row = jax.lax.cond(running, attempt, lambda *loop: loop[:2], *loop, inputs[1])
         on_step(inputs[0] + 1)
-        return (position, row), row.metrics | {
-            name: count.approximate() for name, count in row.counts.items()
-        }
+        return (position, row), row.metrics | {name: count.approximate() for name, count in row.counts.items()}
 
     inputs = (jnp.arange(steps), _keys(key, position.steps, steps))
     (position, _), history = jax.lax.scan(body, (position, _blank_row(advance, position, key)), inputs)

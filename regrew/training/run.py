@@ -52,20 +52,13 @@ class Run:
     outputs: dict[str, Output]
 
     def __repr__(self) -> str:
-        if (
-            checks.is_traced(self)
-            or not isinstance(self.steps, int | np.ndarray | jax.Array)
-            or np.ndim(self.steps)
-        ):
+        if checks.is_traced(self) or not isinstance(self.steps, int | np.ndarray | jax.Array) or np.ndim(self.steps):
             return f"Run(steps={self.steps}, status={self.status}, history={list(self.history)})"
         last = {name: rows[-1] for name, rows in self.history.items() if len(rows) and np.ndim(rows) == 1}
         shown = [
-            f"{name}={value:,}" if value.dtype.kind == "i" else f"{name}={value:.4g}"
-            for name, value in last.items()
+            f"{name}={value:,}" if value.dtype.kind == "i" else f"{name}={value:.4g}" for name, value in last.items()
         ]
-        return (
-            f"Run({', '.join([f'steps={self.steps:,}', f'status={Status(int(self.status)).name}', *shown])})"
-        )
+        return f"Run({', '.join([f'steps={self.steps:,}', f'status={Status(int(self.status)).name}', *shown])})"
 
 
 class TrainingError(RuntimeError):

@@ -43,9 +43,7 @@ def reported_step(method: Method, params: Params, state: Tree, key: Key) -> tupl
     moved = with_statistics(optax.apply_updates(params, updates), statistics)
 
     # A parameter may be infinite from the start, as a forbidden action's logit is.
-    sound = jax.tree.leaves(
-        jax.tree.map(lambda new, old: (jnp.isfinite(new) | (new == old)).all(), moved, params)
-    )
+    sound = jax.tree.leaves(jax.tree.map(lambda new, old: (jnp.isfinite(new) | (new == old)).all(), moved, params))
     status = jnp.where(jnp.array(sound).all(), Status.OK, Status.NOT_FINITE).astype(jnp.int32)
     status = status if report.status is None else jnp.maximum(status, report.status)
     return (

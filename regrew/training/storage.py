@@ -40,9 +40,7 @@ def shaped_like(like: Tree, arrays: list[np.ndarray]) -> Tree:
     if expected != [(array.shape, array.dtype) for array in arrays]:
         raise CheckpointError("the saved arrays have other shapes or dtypes than those asked for")
     return structure.unflatten(
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
-        if _is_key(leaf)
-        else jnp.asarray(array)
+        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else jnp.asarray(array)
         for leaf, array in zip(leaves, arrays, strict=True)
     )
 
@@ -72,9 +70,7 @@ def write(folder: pathlib.Path, arrays: list[Any], details: dict[str, Any]) -> N
         partial.rename(folder)
     except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
         shutil.rmtree(partial, ignore_errors=True)
-        raise CheckpointError(
-            f"could not write {folder}; what was saved before is intact. {error}"
-        ) from error
+        raise CheckpointError(f"could not write {folder}; what was saved before is intact. {error}") from error
 
 
 def manifest(folder: pathlib.Path) -> dict[str, Any]:
@@ -84,9 +80,7 @@ def manifest(folder: pathlib.Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{folder} is damaged, or was not saved by regrew: {error}") from error
     if version != FORMAT:
-        raise CheckpointError(
-            f"{folder} has format {version}, and this regrew reads format {FORMAT}; upgrade regrew"
-        )
+        raise CheckpointError(f"{folder} has format {version}, and this regrew reads format {FORMAT}; upgrade regrew")
     return details
 
 
@@ -95,9 +89,9 @@ def read(folder: pathlib.Path) -> tuple[list[np.ndarray], dict[str, Any]]:
     try:
         stored = checkpointer.restore(folder.absolute() / "arrays") if (folder / "arrays").exists() else {}
         arrays = [
-            np.asarray(
-                stored[str(index)] if np.prod(entry["shape"]) else [], jnp.dtype(entry["dtype"])
-            ).reshape(entry["shape"])
+            np.asarray(stored[str(index)] if np.prod(entry["shape"]) else [], jnp.dtype(entry["dtype"])).reshape(
+                entry["shape"]
+            )
             for index, entry in enumerate(details["arrays"])
         ]
         if list(map(digest, arrays)) != [entry["sha256"] for entry in details["arrays"]]:

@@ -124,10 +124,7 @@ def sweep(
         members = split.map(members, (split.whole, split.whole, split.lanes), split.lanes)
 
     def chunk(first: int) -> dict[str, np.ndarray]:
-        return {
-            name: values[np.minimum(np.arange(first, first + size), total - 1)]
-            for name, values in labels.items()
-        }
+        return {name: values[np.minimum(np.arange(first, first + size), total - 1)] for name, values in labels.items()}
 
     program, pieces = programs.build(members, constants, key, chunk(0)), []
     with bars.bar(progress, total, unit="run") as bar:
@@ -154,9 +151,7 @@ def _labels(grid: Mapping[str, Sequence[float]], seeds: int) -> dict[str, np.nda
     if "seed" in grid:
         raise ValueError('the grid cannot have a "seed"; give their number as seeds=')
     axes = {name: np.asarray(values, float) for name, values in grid.items()} | {"seed": np.arange(seeds)}
-    return dict(
-        zip(axes, (values.ravel() for values in np.meshgrid(*axes.values(), indexing="ij")), strict=True)
-    )
+    return dict(zip(axes, (values.ravel() for values in np.meshgrid(*axes.values(), indexing="ij")), strict=True))
 
 
 def _members_that_fit(member: Callable[..., Run], key: Key, labels: dict[str, np.ndarray]) -> int:

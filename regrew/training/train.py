@@ -66,20 +66,14 @@ def train(
         if int(start.steps) + steps > _MOST_STEPS:
             raise ValueError(f"a run has at most {_MOST_STEPS:,} steps; got {steps:,}")
         if until is None:
-            programs.require_memory(
-                f"a history of {steps:,} steps", 2 * steps * chunk.row_bytes, "fewer steps"
-            )
+            programs.require_memory(f"a history of {steps:,} steps", 2 * steps * chunk.row_bytes, "fewer steps")
         folder = None if checkpoint is None else Checkpoint(checkpoint, chunk.program, start, key)
         return driver.drive(chunk, start, earlier, key, steps, folder, progress, callback)
 
     if checkpoint is not None or callback is not None:
-        raise ValueError(
-            "checkpoint and callback need train to be called eagerly, not inside jit, vmap or grad"
-        )
+        raise ValueError("checkpoint and callback need train to be called eagerly, not inside jit, vmap or grad")
     advance, constants = hoist(recipe.advance, start, key)
-    end, rows = loop.scan(
-        functools.partial(advance, constants), start, key, steps, bars.traced(progress, steps)
-    )
+    end, rows = loop.scan(functools.partial(advance, constants), start, key, steps, bars.traced(progress, steps))
     return loop.finished(end, history.joined([earlier, rows], jnp))
 
 
@@ -90,8 +84,6 @@ def _start(recipe: loop.Recipe, params: Params | Run) -> tuple[Position, Metrics
     if run is None:
         return Position(params, state, jnp.int32(0), jnp.int32(Status.OK), recipe.outputs(params, {})), {}
     if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, run.state):
-        raise ValueError(
-            "this run's state belongs to another method; pass run.params to start a new run there"
-        )
+        raise ValueError("this run's state belongs to another method; pass run.params to start a new run there")
     outputs = recipe.outputs(params, run.outputs)
     return Position(params, run.state, jnp.int32(run.steps), jnp.int32(Status.OK), outputs), run.history

@@ -105,9 +105,7 @@ def test_a_far_start_is_forgotten():
 
 
 def test_an_impossible_limit_is_reported():
-    run = rg.train(
-        optax.chain(lagrangian(arms([0.0, 1.0], [1.0, 2.0]), 0.5, 32), optax.adam(0.05)), [0, 0], KEY, 5000
-    )
+    run = rg.train(optax.chain(lagrangian(arms([0.0, 1.0], [1.0, 2.0]), 0.5, 32), optax.adam(0.05)), [0, 0], KEY, 5000)
     report = feasibility(run)
     assert np.isfinite(run.params).all() and np.isfinite(report.multiplier)
     assert not report.met and not run.history["feasible"].any() and 0.5 <= report.violation < 0.55
@@ -115,9 +113,7 @@ def test_an_impossible_limit_is_reported():
 
 def test_the_standard_error_is_the_spread_of_the_reported_cost():
     method = optax.chain(lagrangian(gaussian(lambda _, x: x), 5.0, 8), optax.sgd(0.0))
-    reports = jax.jit(jax.vmap(lambda key: feasibility(rg.train(method, 0.0, key, 40))))(
-        jax.random.split(KEY, 800)
-    )
+    reports = jax.jit(jax.vmap(lambda key: feasibility(rg.train(method, 0.0, key, 40))))(jax.random.split(KEY, 800))
     # The spread of 800 scores has a standard error of 1/√1600.
     assert np.std(reports.cost / reports.stderr) == pytest.approx(1, abs=4 / 40)
 
@@ -126,9 +122,7 @@ def test_pooled_moments_are_those_of_all_the_samples():
     parts = np.split(np.random.default_rng(0).normal(3, 2, (30, 2)), [1, 10])
     moments = [Moments(len(part), part.mean(0), part.var(0), len(part)) for part in parts]
     pooled, whole = functools.reduce(Moments.pooled, moments, Moments.none(2)), np.concatenate(parts)
-    np.testing.assert_allclose(
-        [pooled.mean, pooled.stderr], [whole.mean(0), whole.std(0, ddof=1) / 30**0.5], rtol=1e-5
-    )
+    np.testing.assert_allclose([pooled.mean, pooled.stderr], [whole.mean(0), whole.std(0, ddof=1) / 30**0.5], rtol=1e-5)
 
 
 def test_a_constrained_mdp_ends_at_its_randomized_optimum():

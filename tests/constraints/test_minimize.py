@@ -216,9 +216,7 @@ def test_a_large_program_needs_no_matrix():
     target = np.random.default_rng(0).normal(size=size).astype(np.float32)
 
     def project(target):
-        return minimize(
-            lambda x: jnp.sum((x - target) ** 2) / 2, target * 0, inequality=lambda x: x @ x - 100
-        )
+        return minimize(lambda x: jnp.sum((x - target) ** 2) / 2, target * 0, inequality=lambda x: x @ x - 100)
 
     compiled = jax.jit(project).lower(target).compile()
     found, norm = compiled(target), np.linalg.norm(target)
@@ -239,9 +237,7 @@ def test_pytrees_of_any_numbers_keep_their_shape():
         {"w": jnp.arange(2), "b": 0.0},
     ]
     first, *others = (minimize(f, start, **constraints) for start in starts)
-    np.testing.assert_allclose(
-        [*first.x["w"], first.x["b"], first.equality_multipliers], [1, 1, -1, 2], atol=1e-4
-    )
+    np.testing.assert_allclose([*first.x["w"], first.x["b"], first.equality_multipliers], [1, 1, -1, 2], atol=1e-4)
     assert all(jax.tree.all(jax.tree.map(np.array_equal, first, other)) for other in others)
     report = kkt(f, first.x, equality_multipliers=first.equality_multipliers, **constraints)
     assert report.residual < 1e-4
@@ -254,9 +250,7 @@ def test_float32_stays_float32_under_x64(float64):
         inequality=lambda x: x - 2,
     )
     assert found.success
-    assert {leaf.dtype for leaf in (found.x, found.value, found.inequality_multipliers)} == {
-        np.dtype("float32")
-    }
+    assert {leaf.dtype for leaf in (found.x, found.value, found.inequality_multipliers)} == {np.dtype("float32")}
 
 
 @pytest.mark.parametrize(

@@ -37,12 +37,7 @@ def test_choices_come_as_often_as_their_probability(logits, forbidden):
     choice = d.Categorical(logits, np.arange(4) != forbidden, start=-1)
     chances = np.exp(logits) * (np.arange(4) != forbidden)
     np.testing.assert_allclose(np.exp(choice.log_prob(np.arange(-1, 3))), chances / chances.sum(), rtol=1e-4)
-    assert (
-        standard_errors(
-            np.equal.outer(jax.vmap(choice.sample)(KEYS), np.arange(-1, 3)), chances / chances.sum()
-        )
-        < 5
-    )
+    assert standard_errors(np.equal.outer(jax.vmap(choice.sample)(KEYS), np.arange(-1, 3)), chances / chances.sum()) < 5
 
 
 def test_bits():
@@ -73,9 +68,7 @@ def test_a_bound_has_the_probability_of_its_tail(mean, log_std):
     np.testing.assert_allclose(normal.log_prob(jnp.array([-1, 0.5, 2])), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "make", [lambda p: d.ClippedNormal(p[0], p[1], -1, 1), lambda p: d.SquashedNormal(p[0], p[1])]
-)
+@pytest.mark.parametrize("make", [lambda p: d.ClippedNormal(p[0], p[1], -1, 1), lambda p: d.SquashedNormal(p[0], p[1])])
 @pytest.mark.parametrize("params", [[0.5, 0.0], [3.0, 1.0], [0.0, 10.0]])
 def test_bounded_gaussians_have_a_score_of_mean_zero(make, params):
     params = jnp.array(params)
@@ -83,9 +76,7 @@ def test_bounded_gaussians_have_a_score_of_mean_zero(make, params):
     values, scores = jax.vmap(jax.value_and_grad(lambda p, x: make(p).log_prob(x)), (None, 0))(params, x)
     assert np.isfinite(values).all()
     assert np.abs(x).max() <= 1
-    assert (
-        standard_errors(scores, 0) < 4.5 or np.abs(scores.mean(0)).max() < 2e-4
-    )  # the interior is too rare to see
+    assert standard_errors(scores, 0) < 4.5 or np.abs(scores.mean(0)).max() < 2e-4  # the interior is too rare to see
 
 
 def test_tanh_far_out():

@@ -15,9 +15,7 @@ import regrew as rg
 class Three(gymnasium.Env):
     """Three steps that each pay 1. It can be told to fail at some step of its life."""
 
-    observation_space = spaces.Dict(
-        {"time": spaces.Box(0, 3, (1,)), "pair": spaces.Tuple([spaces.Discrete(2)] * 2)}
-    )
+    observation_space = spaces.Dict({"time": spaces.Box(0, 3, (1,)), "pair": spaces.Tuple([spaces.Discrete(2)] * 2)})
     action_space = spaces.Discrete(3, start=-1)
 
     def __init__(self, trouble=None, length=3):
@@ -73,9 +71,7 @@ def test_a_key_gives_the_same_episodes_from_an_instance_and_a_function():
 def test_segments_start_anew_after_their_environments_were_used_for_something_else():
     problem = rg.episodes(Three, horizon=10)
     method = plain(rg.segments(problem, 4), 2)
-    run = rg.train(
-        method, problem.init(KEY), KEY, 4, monitor=lambda p, k: {"mean": rg.evaluate(problem, p, k, 2).mean}
-    )
+    run = rg.train(method, problem.init(KEY), KEY, 4, monitor=lambda p, k: {"mean": rg.evaluate(problem, p, k, 2).mean})
     assert run.history["reward"].tolist() == run.history["mean"].tolist() == [3] * 4
     assert rg.train(method, problem.init(KEY), KEY, 3).history["samples"].tolist() == [2, 4, 8]
 
@@ -100,7 +96,5 @@ def test_vmap_and_shard_are_refused_by_name():
 
 def test_auto_solves_cartpole():
     problem = rg.episodes(lambda: gymnasium.make("CartPole-v1"))
-    run = rg.train(
-        rg.auto(problem), problem.init(KEY), KEY, 150, until=lambda metrics: metrics["reward"] >= 475
-    )
+    run = rg.train(rg.auto(problem), problem.init(KEY), KEY, 150, until=lambda metrics: metrics["reward"] >= 475)
     assert run.status == rg.Status.STOPPED

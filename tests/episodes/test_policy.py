@@ -38,9 +38,7 @@ def test_actions_that_start_below_zero():
 def test_several_choices_at_once():
     problem = rg.episodes(bandit(rg.spaces.MultiDiscrete([2, 3]), jnp.sum), zeros(5))
     distribution = problem.policy(problem.init(KEY), np.zeros(3))
-    assert (distribution.log_prob([1, 2]), distribution.entropy()) == pytest.approx(
-        (-1.7918, 1.7918), abs=1e-4
-    )
+    assert (distribution.log_prob([1, 2]), distribution.entropy()) == pytest.approx((-1.7918, 1.7918), abs=1e-4)
     assert rg.draw(problem, problem.init(KEY), KEY, 99).x.action.max((0, 1)).tolist() == [1, 2]
     assert problem.policy(learned(problem), np.zeros(3)).mode().tolist() == [1, 2]
 
@@ -147,9 +145,7 @@ def test_an_nnx_policy_with_frozen_parts_dropout_and_batch_norm():
     np.testing.assert_allclose(alone, [problem.policy(params, batch).logits[0]] * 2, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "layer", [nn.Dropout(0.5, deterministic=False), nn.BatchNorm(use_running_average=False)]
-)
+@pytest.mark.parametrize("layer", [nn.Dropout(0.5, deterministic=False), nn.BatchNorm(use_running_average=False)])
 def test_linen_in_training_mode_is_refused(layer):
     with pytest.raises(ValueError, match="training mode"):
         rg.episodes(bandit(rg.spaces.Discrete(2), lambda a: a), nn.Sequential([layer, nn.Dense(2)]))
@@ -174,9 +170,7 @@ def test_only_a_recurrent_policy_remembers_the_cue():
     env, found = rg.Env(reset, step, rg.spaces.Discrete(2), 5), []
     for problem in rg.episodes(env, Remembering(), carry=jnp.zeros(8)), rg.episodes(env, cases.mlp(2)):
         found.append(
-            rg.evaluate(
-                problem, rg.train(rg.auto(problem), problem.init(KEY), KEY, 150).params, KEY, 2000
-            ).mean
+            rg.evaluate(problem, rg.train(rg.auto(problem), problem.init(KEY), KEY, 150).params, KEY, 2000).mean
         )
     assert found[0] > 0.95
     assert found[1] < 0.55

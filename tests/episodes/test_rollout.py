@@ -32,9 +32,7 @@ def test_episodes_replay_in_gymnax():
     np.testing.assert_allclose(drawn.reward, (1 - 0.9**drawn.x.length) / 0.1, rtol=1e-5)
     np.testing.assert_allclose(drawn.log_prob, np.log(0.5) * drawn.x.length, rtol=0.01)
     np.testing.assert_array_equal(drawn.undiscounted, drawn.x.length)
-    for observations, actions, length in zip(
-        drawn.x.observation, drawn.x.action, drawn.x.length, strict=True
-    ):
+    for observations, actions, length in zip(drawn.x.observation, drawn.x.action, drawn.x.length, strict=True):
         state = type(env.reset(KEY, settings)[1])(0, *observations[0])
         for t in range(length):
             observation, state, _, terminated, *_ = env.step(KEY, state, actions[t], settings)
@@ -85,9 +83,7 @@ def live_and_dense(scale, data, alive):
 @hypothesis.example([50] * 40)
 def test_live_steps_give_the_dense_result_for_any_lengths(lengths):
     data = np.random.default_rng(0).normal(size=(50, 40)).astype(np.float32)
-    np.testing.assert_allclose(
-        *live_and_dense(0.7, data, np.arange(50)[:, None] < np.array(lengths)), rtol=1e-4
-    )
+    np.testing.assert_allclose(*live_and_dense(0.7, data, np.arange(50)[:, None] < np.array(lengths)), rtol=1e-4)
 
 
 @pytest.mark.parametrize("discount", [0.0, 0.3, 0.99])
@@ -99,9 +95,7 @@ def test_a_random_horizon_weighs_each_step_by_its_discount(discount):
 
 
 def test_costs_are_discounted_like_rewards():
-    problem = rg.episodes(
-        counter(ends_at=3), discount=0.5, cost=lambda obs, action, after: jnp.array([1, after[0]])
-    )
+    problem = rg.episodes(counter(ends_at=3), discount=0.5, cost=lambda obs, action, after: jnp.array([1, after[0]]))
     found = rg.evaluate(problem, problem.init(KEY), KEY, 4)
     assert found.cost.tolist() == [1.75, 1 + 2 / 2 + 3 / 4]
 
@@ -118,8 +112,7 @@ def test_nan_after_an_episode_ends_harms_nothing():
 
     problem = rg.episodes(rg.Env(lambda key: (3.0, jnp.ones(1)), step, rg.spaces.Discrete(2), 30))
     assert (
-        rg.train(optax.chain(rg.page(problem, 8, 4), optax.sgd(0.1)), problem.init(KEY), KEY, 3).status
-        == rg.Status.OK
+        rg.train(optax.chain(rg.page(problem, 8, 4), optax.sgd(0.1)), problem.init(KEY), KEY, 3).status == rg.Status.OK
     )
 
 
@@ -146,9 +139,7 @@ def test_segments_report_whole_episodes():
 def test_the_headline_example():
     network = nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(2)])
     problem = rg.episodes("CartPole-v1", network)
-    method = optax.chain(
-        rg.score_function(problem, batch_size=16), rg.proximal(rg.prox.l1(0.3), 1e-2, optax.adam)
-    )
+    method = optax.chain(rg.score_function(problem, batch_size=16), rg.proximal(rg.prox.l1(0.3), 1e-2, optax.adam))
     run = rg.train(method, problem.init(jax.random.key(0)), jax.random.key(1), steps=200)
     assert rg.evaluate(problem, run.params, jax.random.key(2), samples=100).mean > 475
     assert np.mean(cases.flat(run.params) == 0) > 0.45

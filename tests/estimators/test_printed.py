@@ -65,9 +65,7 @@ ESTIMATORS = {
 def test_known_optima(name, estimator):
     make, regularizer, optimum = OPTIMA[name]
     case = make()
-    method = optax.chain(
-        ESTIMATORS[estimator](case.problem), rg.proximal(regularizer, lambda t: 0.1 / (1 + t / 30))
-    )
+    method = optax.chain(ESTIMATORS[estimator](case.problem), rg.proximal(regularizer, lambda t: 0.1 / (1 + t / 30)))
     found = cases.flat(rg.train(method, case.params, KEY, 1500).params)
     np.testing.assert_allclose(found, optimum, atol=0.025)
     np.testing.assert_array_equal(found == 0, np.equal(optimum, 0))
@@ -75,9 +73,7 @@ def test_known_optima(name, estimator):
 
 def test_an_entropy_reward_gives_the_softmax():
     case = cases.arms(temperature=0.5)
-    run = rg.train(
-        optax.chain(rg.score_function(case.problem, 256), optax.adam(0.03)), case.params, KEY, 1500
-    )
+    run = rg.train(optax.chain(rg.score_function(case.problem, 256), optax.adam(0.03)), case.params, KEY, 1500)
     np.testing.assert_allclose(jax.nn.softmax(run.params), jax.nn.softmax(jnp.array([2.0, 4, 0])), atol=0.015)
 
 
@@ -101,7 +97,7 @@ def test_standing_still_page_keeps_its_estimate_and_scores_each_sample_once():
     method = optax.chain(rg.page(cases.gaussian(score=rg.host(score)), 100, 10, 0.0), optax.sgd(0.0))
     first = rg.train(method, 0.0, KEY, 1)
     last = rg.train(method, first, KEY, 50)
-    assert last.state[0].estimate == pytest.approx(first.state[0].estimate, abs=1e-5)
+    assert last.state[0].estimate == pytest.approx(float(first.state[0].estimate), abs=1e-5)
     assert scored == [100] + [10] * 50
 
 
@@ -127,9 +123,7 @@ def test_page_keeps_its_own_copy_of_an_nnx_state():
 
 def test_weights_that_would_overflow_stay_finite():
     problem = rg.Problem(lambda t, key: jax.random.normal(key), lambda t, x: -t * x**2, score=lambda x: x)
-    assert np.isfinite(
-        cases.ascents(rg.page(problem, 8, 8, 0.0), jnp.float32(0), jnp.float32(500), repeats=8)
-    ).all()
+    assert np.isfinite(cases.ascents(rg.page(problem, 8, 8, 0.0), jnp.float32(0), jnp.float32(500), repeats=8)).all()
 
 
 def test_the_steered_page_corrects_short_steps_and_refreshes_long_ones():
@@ -137,11 +131,7 @@ def test_the_steered_page_corrects_short_steps_and_refreshes_long_ones():
 
     def refreshed(rate):
         wander = optax.stateless(lambda updates, params: jnp.full_like(updates, rate))
-        return (
-            rg.train(optax.chain(rg.page(problem, 1024), wander), jnp.zeros(4), KEY, 300)
-            .history["refreshed"]
-            .mean()
-        )
+        return rg.train(optax.chain(rg.page(problem, 1024), wander), jnp.zeros(4), KEY, 300).history["refreshed"].mean()
 
     assert refreshed(0.003) < 0.1
     assert refreshed(1.0) > 0.8

@@ -104,9 +104,7 @@ def test_derivatives_of_expectation_to_the_third():
     case = cases.moving_target()
     f = rg.expectation(case.problem, 256)
     orders = [f, jax.grad(f), jax.grad(jax.grad(f)), jax.grad(jax.grad(jax.grad(f)))]
-    draws = jax.jit(jax.vmap(lambda key: jnp.stack([g(case.params, key) for g in orders])))(
-        jax.random.split(KEY, 4000)
-    )
+    draws = jax.jit(jax.vmap(lambda key: jnp.stack([g(case.params, key) for g in orders])))(jax.random.split(KEY, 4000))
     assert standard_errors(draws, [-2.75, 2, -4, 0]) < 4.5 < standard_errors(draws[:, 2], -3.8)
 
 
@@ -114,9 +112,7 @@ def test_the_hessian_of_episodes():
     case = cases.four_steps()
     f, theta = rg.expectation(case.problem, 1024), case.params.weights["theta"]
     hessian = jax.hessian(lambda theta, key: f(cases.with_theta(theta), key))
-    draws = jax.jit(lambda keys: jax.lax.map(lambda key: hessian(theta, key), keys))(
-        jax.random.split(KEY, 200)
-    )
+    draws = jax.jit(lambda keys: jax.lax.map(lambda key: hessian(theta, key), keys))(jax.random.split(KEY, 200))
     exact = jax.hessian(cases.four_steps_value)(theta)
     assert standard_errors(draws, exact) < 4.5 < standard_errors(draws, 1.2 * exact)
 

@@ -34,17 +34,14 @@ def test_second_derivatives_match_finite_differences():
     direction = np.random.default_rng(0).normal(size=(3, 2))
     direction -= direction.mean(1, keepdims=True)
     along = [
-        models.values_of(models.M_TRANSITIONS, models.M_REWARDS, 0.5 + t * direction, 0.9)[0]
-        for t in (-1e-3, 0, 1e-3)
+        models.values_of(models.M_TRANSITIONS, models.M_REWARDS, 0.5 + t * direction, 0.9)[0] for t in (-1e-3, 0, 1e-3)
     ]
     model = models.three_states()
     second = jax.jit(jax.grad(jax.grad(lambda t: mdp.value(model, 0.5 + t * direction))))(0.0)
     assert second == pytest.approx(np.diff(along, 2)[0] / 1e-6, rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("policy", "message"), [(np.zeros((3, 2)), "sum to 1"), ([0, 1, 1], "probabilities")]
-)
+@pytest.mark.parametrize(("policy", "message"), [(np.zeros((3, 2)), "sum to 1"), ([0, 1, 1], "probabilities")])
 def test_logits_and_action_numbers_are_no_policy(policy, message):
     with pytest.raises(ValueError, match=f"policy must.*{message}"):
         mdp.value(models.three_states(), policy)

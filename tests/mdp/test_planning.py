@@ -36,24 +36,16 @@ def test_forest_gets_true_values_not_only_the_right_policy():
 )
 def test_gymnasium_episodes_end(name, discount, expected):
     model = mdp.from_gymnasium(gymnasium.make(name), discount)
-    assert np.asarray(model.initial) @ np.asarray(mdp.solve(model).values) == pytest.approx(
-        expected, rel=1e-5
-    )
+    assert np.asarray(model.initial) @ np.asarray(mdp.solve(model).values) == pytest.approx(expected, rel=1e-5)
 
 
-@hypothesis.given(
-    st.integers(0, 10**6), st.sampled_from([0, 0.5, 0.99, 0.9999]), st.sampled_from([1e-8, 1, 1e8])
-)
+@hypothesis.given(st.integers(0, 10**6), st.sampled_from([0, 0.5, 0.99, 0.9999]), st.sampled_from([1e-8, 1, 1e8]))
 def test_the_error_bound_holds_at_any_discount_and_scale(seed, discount, scale):
     transitions, rewards = models.random_tables(seed)
     solution = mdp.solve(mdp.Tabular(transitions, scale * rewards, discount))
     expected = models.by_enumeration(transitions, scale * rewards, discount)
     assert solution.converged
-    assert (
-        np.abs(np.asarray(solution.values) - expected).max()
-        <= solution.error
-        <= 4e-6 * np.abs(expected).max()
-    )
+    assert np.abs(np.asarray(solution.values) - expected).max() <= solution.error <= 4e-6 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize(("discount", "tolerance"), [(0.99, 0.1), (0.99, None), (0.9999, None)])
@@ -92,9 +84,7 @@ def test_float64(float64):
 
 
 def test_vmap_solves_each_model():
-    batch = jax.jit(jax.vmap(lambda key: mdp.random(key, 3, 2, successors=2)))(
-        jax.random.split(jax.random.key(0), 8)
-    )
+    batch = jax.jit(jax.vmap(lambda key: mdp.random(key, 3, 2, successors=2)))(jax.random.split(jax.random.key(0), 8))
     values = jax.jit(jax.vmap(lambda model: mdp.solve(model).values))(batch)
     for i, found in enumerate(np.asarray(values)):
         model = jax.tree.map(lambda leaf, i=i: np.asarray(leaf)[i], batch)

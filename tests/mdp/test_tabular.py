@@ -89,9 +89,7 @@ def test_generators_follow_their_descriptions():
     np.testing.assert_allclose(rewards[2], [3.6, 8.4], rtol=1e-6)
 
     transitions, rewards = tables(mdp.river_swim(3))
-    np.testing.assert_allclose(
-        transitions[:, 1], [[0.4, 0.6, 0], [0.05, 0.6, 0.35], [0, 0.4, 0.6]], atol=1e-7
-    )
+    np.testing.assert_allclose(transitions[:, 1], [[0.4, 0.6, 0], [0.05, 0.6, 0.35], [0, 0.4, 0.6]], atol=1e-7)
     np.testing.assert_allclose(rewards, [[0.005, 0], [0, 0], [0, 1]], atol=1e-7)
 
     transitions, _ = tables(mdp.grid_world(2, 3, walls=[(0, 1)]))

@@ -52,9 +52,7 @@ def test_data_as_people_hold_it(data):
 
 
 def test_a_frame_inside_a_pytree_is_a_matrix():
-    problem = rg.finite_sum(
-        lambda w, row: row[0] @ w - row[1], (pd.DataFrame({"a": [1, 3], "b": [2.0, 4]}), [1, 1])
-    )
+    problem = rg.finite_sum(lambda w, row: row[0] @ w - row[1], (pd.DataFrame({"a": [1, 3], "b": [2.0, 4]}), [1, 1]))
     assert rg.evaluate(problem, [1, 10], KEY, 2).mean == -31
 
 
@@ -119,10 +117,8 @@ def test_a_host_score_gets_each_sample_with_its_row_once_a_batch():
         return list(100 * rows - (x - 2 * rows) ** 2)
 
     problems = regression(4), regression(4, score=rg.host(score), metrics=lambda theta, x, row: {"row": row})
-    compiled, hosted = (
-        rg.train(optax.chain(rg.score_function(p, 3), optax.sgd(0.01)), 0.0, KEY, 6) for p in problems
-    )
-    assert hosted.params == pytest.approx(compiled.params, abs=1e-4)
+    compiled, hosted = (rg.train(optax.chain(rg.score_function(p, 3), optax.sgd(0.01)), 0.0, KEY, 6) for p in problems)
+    assert hosted.params == pytest.approx(float(compiled.params), abs=1e-4)
     assert calls == [(np.ndarray, (12,), (12,))] * 6
     assert hosted.history["row"].tolist() == [2] * 6
     assert hosted.history["samples"][-1] == 72
@@ -196,16 +192,12 @@ def test_logged_estimates_and_their_gradients(options, estimate):
         rg.logged(arm_log_prob, ARMS, np.log(LOGGING), PAID, **options),
         jnp.array([0, 0.5, -0.5]),
     )
-    value, gradient = jax.value_and_grad(lambda logits: estimate(jax.nn.softmax(logits)[ARMS] / LOGGING))(
-        logits
-    )
+    value, gradient = jax.value_and_grad(lambda logits: estimate(jax.nn.softmax(logits)[ARMS] / LOGGING))(logits)
     run = rg.train(optax.chain(rg.score_function(problem, 5), optax.sgd(1.0)), logits, KEY, 1)
     weights = jax.nn.softmax(logits)[ARMS] / LOGGING
     np.testing.assert_allclose(run.params - logits, gradient, atol=1e-6)
-    np.testing.assert_allclose(
-        [rg.evaluate(problem, logits, KEY, 5).mean, run.history["reward"][0]], value, rtol=1e-5
-    )
-    assert run.history["effective_sample_size"] == pytest.approx(weights.sum() ** 2 / (weights**2).sum())
+    np.testing.assert_allclose([rg.evaluate(problem, logits, KEY, 5).mean, run.history["reward"][0]], value, rtol=1e-5)
+    assert run.history["effective_sample_size"][0] == pytest.approx(float(weights.sum() ** 2 / (weights**2).sum()))
 
 
 @pytest.mark.parametrize(

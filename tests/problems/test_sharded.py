@@ -59,9 +59,7 @@ PAIRS += [(name, "page") for name in ("host", "finite sum", "logged", "episodes"
 
 
 def trained(problem, params, estimator):
-    return rg.train(
-        optax.chain(ESTIMATORS[estimator](problem), rg.proximal(rg.prox.l1(0.01), 0.01)), params, KEY, 5
-    )
+    return rg.train(optax.chain(ESTIMATORS[estimator](problem), rg.proximal(rg.prox.l1(0.01), 0.01)), params, KEY, 5)
 
 
 @pytest.mark.parametrize(("name", "estimator"), PAIRS)
@@ -77,20 +75,13 @@ def test_the_gradient_is_a_mean_not_a_sum():
     problem = rg.shard(rg.finite_sum(lambda w, x: w * x, [1, 2, 3, 4]), mesh())
     estimator = rg.score_function(problem, 4)
     assert estimator.update(None, estimator.init(1.0), 1.0, key=KEY)[0] == 2.5
-    assert sorted(rg.draw(problem, 1.0, KEY, 3).x.tolist()) == sorted(
-        rg.draw(problem.problem, 1.0, KEY, 3).x.tolist()
-    )
+    assert sorted(rg.draw(problem, 1.0, KEY, 3).x.tolist()) == sorted(rg.draw(problem.problem, 1.0, KEY, 3).x.tolist())
 
 
 def test_the_only_traffic_is_sums_whose_size_is_free_of_the_batch():
     problem, params = cartpole()
     method = rg.page(rg.shard(problem, mesh()), 4001, 1001)
-    text = (
-        jax.jit(lambda *args: rg.step(method, *args))
-        .lower(params, method.init(params), KEY)
-        .compile()
-        .as_text()
-    )
+    text = jax.jit(lambda *args: rg.step(method, *args)).lower(params, method.init(params), KEY).compile().as_text()
     found = re.findall(r"= (.*?) (all-[a-z-]+|collective-[a-z]+|reduce-scatter)\(", text)
     assert {kind for _, kind in found} == {"all-reduce"}
     assert max(int(size) for shapes, _ in found for size in re.findall(r"[\[,](\d+)(?=[\],])", shapes)) < 100
@@ -117,9 +108,7 @@ def test_two_processes_agree_with_one(tmp_path):
         "JAX_NUM_CPU_DEVICES": "1",
     }
     command = [sys.executable, "-c", WORKER, address]
-    workers = [
-        subprocess.Popen([*command, rank, tmp_path], env=environment, stdout=subprocess.PIPE) for rank in "01"
-    ]
+    workers = [subprocess.Popen([*command, rank, tmp_path], env=environment, stdout=subprocess.PIPE) for rank in "01"]
     try:
         outputs = [worker.communicate(timeout=240)[0].splitlines()[-1].split() for worker in workers]
     finally:

@@ -58,16 +58,10 @@ PENALTIES = {
     "squared_l2": Case(prox.squared_l2, lambda u, s: s / 2 * cp.sum_squares(u)),
     "elastic_net": Case(lambda s: prox.elastic_net(s, 2), lambda u, s: s * l1(u) + cp.sum_squares(u)),
     "linf_norm": Case(lambda s: prox.linf_norm(3 * s, 1), lambda u, s: 3 * s * cp.sum(cp.max(cp.abs(u), 1))),
-    "group_lasso": Case(
-        lambda s: prox.group_lasso(2 * s * W[0], 0), lambda u, s: 2 * s * W[0] @ cp.norm(u, 2, 0)
-    ),
+    "group_lasso": Case(lambda s: prox.group_lasso(2 * s * W[0], 0), lambda u, s: 2 * s * W[0] @ cp.norm(u, 2, 0)),
     "group_lasso by leaf": Case(lambda s: prox.group_lasso(s, None), lambda u, s: s * cp.norm(u, "fro")),
-    "group_lasso by id": Case(
-        lambda s: prox.group_lasso(s * RANKS[:5], groups=IDS), lambda u, s: s * by_id(u, RANKS)
-    ),
-    "sparse_group_lasso": Case(
-        lambda s: prox.sparse_group_lasso(0.3, s, 1), lambda u, s: 0.3 * l1(u) + s * rows(u)
-    ),
+    "group_lasso by id": Case(lambda s: prox.group_lasso(s * RANKS[:5], groups=IDS), lambda u, s: s * by_id(u, RANKS)),
+    "sparse_group_lasso": Case(lambda s: prox.sparse_group_lasso(0.3, s, 1), lambda u, s: 0.3 * l1(u) + s * rows(u)),
     "sorted_l1": Case(lambda s: prox.sorted_l1(s * RANKS), lambda u, s: s * slope(u)),
     "huber": Case(lambda s: prox.huber(s, 0.4), lambda u, s: s / 2 * cp.sum(cp.huber(u, 0.4))),
     "hinge": Case(lambda s: prox.hinge(s, 0.5), lambda u, s: s * cp.sum(cp.pos(0.5 - u))),
@@ -85,9 +79,7 @@ PENALTIES = {
     "moreau_envelope": Case(
         lambda s: prox.moreau_envelope(prox.l1(1.0), s), lambda u, s: cp.sum(cp.huber(u, s)) / (2 * s)
     ),
-    "conjugate": Case(
-        lambda s: prox.conjugate(prox.box(-s, 1.0)), lambda u, s: cp.sum(cp.maximum(-s * u, u))
-    ),
+    "conjugate": Case(lambda s: prox.conjugate(prox.box(-s, 1.0)), lambda u, s: cp.sum(cp.maximum(-s * u, u))),
     "custom": Case(
         lambda s: s * prox.custom(jnp.square, lambda x, step: x / (1 + 2 * step)),
         lambda u, s: s * cp.sum_squares(u),
@@ -115,9 +107,7 @@ SETS = {
     "affine": Case(
         lambda s: prox.affine(REDUNDANT, s * REDUNDANT[:, 0]), lambda u, s: [A[:3] @ flat(u) == s * A[:3, 0]]
     ),
-    "second_order_cone": Case(
-        lambda s: prox.second_order_cone(), lambda u, s: [cp.norm(u[:, :3], 2, 1) <= u[:, 3]]
-    ),
+    "second_order_cone": Case(lambda s: prox.second_order_cone(), lambda u, s: [cp.norm(u[:, :3], 2, 1) <= u[:, 3]]),
     "monotone": Case(lambda s: prox.monotone(None), lambda u, s: [cp.diff(flat(u)) >= 0]),
     "psd_cone": Case(lambda s: prox.psd_cone(), lambda u, s: [u == u.T, u >> 0]),
     "spectral_ball": Case(lambda s: prox.spectral_ball(2 * s), lambda u, s: [cp.sigma_max(u) <= 2 * s]),
@@ -194,8 +184,6 @@ def reference(model, x, step=1.0):
     """Returns CVXPY's prox. `model(u)` gives a penalty, constraints, or a pair of both."""
     u = cp.Variable(x.shape)
     parts = model(u)
-    penalty, constraints = (
-        parts if isinstance(parts, tuple) else (0, parts) if isinstance(parts, list) else (parts, [])
-    )
+    penalty, constraints = parts if isinstance(parts, tuple) else (0, parts) if isinstance(parts, list) else (parts, [])
     solve(penalty + cp.sum_squares(cp.multiply(1 / np.sqrt(2 * step), u - x)), constraints)
     return u.value

@@ -47,9 +47,7 @@ def test_the_catalogue_holds_every_map():
 def test_agrees_with_cvxpy(name):
     results = compiled(name)(POINTS)[0]
     for x, result in zip(POINTS[[0, 1, 3, 6]], results[[0, 1, 3, 6]], strict=True):
-        np.testing.assert_allclose(
-            result, reference(lambda u: CASES[name].model(u, SIZE), x, STEP), atol=1e-6
-        )
+        np.testing.assert_allclose(result, reference(lambda u: CASES[name].model(u, SIZE), x, STEP), atol=1e-6)
 
 
 @pytest.mark.parametrize("name", PENALTIES)
@@ -98,9 +96,7 @@ def test_derivatives_agree_with_finite_differences(name):
         np.testing.assert_allclose(derivative[:3], (change * COTANGENT).sum((1, 2))[:3] / (2 * h), atol=2e-5)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in PENALTIES if name not in ("negative_entropy", "log_barrier")]
-)
+@pytest.mark.parametrize("name", [name for name in PENALTIES if name not in ("negative_entropy", "log_barrier")])
 def test_a_step_of_zero_changes_nothing(name):
     np.testing.assert_allclose(compiled(name)(POINTS, step=0.0)[0], POINTS, atol=1e-12)
 

@@ -41,9 +41,7 @@ def by_bisection(x, low, high, total, weights=1.0):
         return np.clip(x.astype(float) - level * weights, low, high)
 
     return clipped(
-        scipy.optimize.brentq(
-            lambda t: np.sum(weights * clipped(t)) - total, -1e9, 1e9, xtol=1e-14, maxiter=500
-        )
+        scipy.optimize.brentq(lambda t: np.sum(weights * clipped(t)) - total, -1e9, 1e9, xtol=1e-14, maxiter=500)
     )
 
 
@@ -78,18 +76,14 @@ def by_bisection(x, low, high, total, weights=1.0):
     ids=repr,
 )
 def test_known_answers(regularizer, x, expected):
-    np.testing.assert_allclose(
-        regularizer.prox(x, 1), expected, rtol=1e-6, atol=0 if np.any(expected) else 1e-6
-    )
+    np.testing.assert_allclose(regularizer.prox(x, 1), expected, rtol=1e-6, atol=0 if np.any(expected) else 1e-6)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("total", [1.0, 300.0])
 def test_long_thresholds_agree_with_bisection(kind, total):
     x, weights = sample(kind, 20_000), np.resize([1.0, -0.5, 0.0, 2.0], 20_000)
-    check = functools.partial(
-        np.testing.assert_allclose, atol=2e-4 if kind in ("offset", "heavy") else 3e-6, rtol=1e-6
-    )
+    check = functools.partial(np.testing.assert_allclose, atol=2e-4 if kind in ("offset", "heavy") else 3e-6, rtol=1e-6)
     result = prox.simplex(total=total).prox(x)
     check(result, by_bisection(x, 0, INF, total))
     np.testing.assert_allclose(np.sum(result, dtype=float), total, rtol=1e-4)
@@ -144,9 +138,7 @@ def test_tied_budgets(draws):
     close(prox.box_budget(low, high, total, weights).prox(x), expected, atol=1e-5)
 
 
-@hypothesis.given(
-    arrays(float, (12, 4), elements=st.integers(-2, 2)), arrays(float, 12, elements=st.integers(0, 1))
-)
+@hypothesis.given(arrays(float, (12, 4), elements=st.integers(-2, 2)), arrays(float, 12, elements=st.integers(0, 1)))
 def test_degenerate_polyhedra(matrix, slack):
     x, inside = np.array([3.0, -2.0, 1.0, 5.0]), np.array([0.5, 0.0, -1.0, 0.25])
     limits = matrix @ inside + slack
@@ -179,16 +171,12 @@ def test_rectangular_matrices_with_repeated_singular_values(shape, float64):
     regularizer = prox.nuclear_norm(0.5)
     result, derivative = jax.jvp(regularizer.prox, (x,), (direction,))
     close(result, 0.75 * x)
-    close(
-        derivative, (regularizer.prox(x + 1e-6 * direction) - regularizer.prox(x - 1e-6 * direction)) / 2e-6
-    )
+    close(derivative, (regularizer.prox(x + 1e-6 * direction) - regularizer.prox(x - 1e-6 * direction)) / 2e-6)
 
 
 def test_entropy_is_accurate_over_many_orders_of_magnitude():
     expected = np.logspace(-30, 30, 61)
-    np.testing.assert_allclose(
-        prox.negative_entropy(1).prox(expected + np.log(expected) + 1), expected, rtol=1e-5
-    )
+    np.testing.assert_allclose(prox.negative_entropy(1).prox(expected + np.log(expected) + 1), expected, rtol=1e-5)
 
 
 def test_second_derivatives_through_an_iteration(float64):

@@ -164,6 +164,4 @@ def test_gradient_mapping():
     ],
 )
 def test_subdifferential_distance(regularizer, point, gradient, expected, float64):
-    np.testing.assert_allclose(
-        prox.subdifferential_distance(regularizer, point, gradient), expected, rtol=1e-6
-    )
+    np.testing.assert_allclose(prox.subdifferential_distance(regularizer, point, gradient), expected, rtol=1e-6)

@@ -27,9 +27,7 @@ def test_the_value_of_the_game_is_the_empirical_error():
     def play(others):
         payoff = jax.vmap(lambda z: qreps.game(Q, z, BATCH, 0.9, 2, 0.5, policy=PRIOR))
         best = qreps.sample_weights(ERRORS, 2)
-        error = qreps.empirical_bellman_error(
-            lambda obs: jnp.asarray(Q)[obs], BATCH, 0.9, 2, 0.5, policy=PRIOR
-        )
+        error = qreps.empirical_bellman_error(lambda obs: jnp.asarray(Q)[obs], BATCH, 0.9, 2, 0.5, policy=PRIOR)
         return error, payoff(best[None])[0], payoff(0.9 * best + 0.1 * others).max()
 
     error, best, others = play(np.eye(7))
@@ -54,14 +52,10 @@ def test_a_column_of_rewards_is_not_broadcast():
         qreps.empirical_bellman_error(Q, BATCH._replace(reward=BATCH.reward[:, None]), 0.9, 2, 0.5)
 
 
-@pytest.mark.parametrize(
-    ("eta", "minimum", "chance"), [(1, 1.72930627, 0.591282), (0.1, 0.88019629, 0.493015)]
-)
+@pytest.mark.parametrize(("eta", "minimum", "chance"), [(1, 1.72930627, 0.591282), (0.1, 0.88019629, 0.493015)])
 def test_with_infinite_data_the_empirical_error_overvalues_a_gamble(eta, minimum, chance, float64):
     # The uniform policy's occupancy is 200 : 9 between the states, and a gamble wins once in ten.
-    rows = np.repeat(
-        [[0, 0, 1, 0], [0, 1, 0, 0], [0, 1, 0, 1], [1, 0, 8, 0], [1, 1, 8, 0]], [200, 180, 20, 9, 9], 0
-    )
+    rows = np.repeat([[0, 0, 1, 0], [0, 1, 0, 0], [0, 1, 0, 1], [1, 0, 8, 0], [1, 1, 8, 0]], [200, 180, 20, 9, 9], 0)
     loss = jax.jit(
         jax.value_and_grad(
             lambda q: qreps.empirical_bellman_error(q.reshape(2, 2), qreps.Batch(*rows.T, [0]), 0.9, eta, eta)

@@ -91,9 +91,7 @@ def test_a_forbidden_action_stays_forbidden():
     logits = np.array([[0, 0], [0, -np.inf], [0, 0]])
     result = rounds(qreps.exact(models.three_states(), 10, 10), logits, 50)[-1]
     assert result["policy"][1, 1] == 0
-    best = max(
-        models.values_of(models.M_TRANSITIONS, models.M_REWARDS, np.eye(2)[[a, 0, 0]], 0.9)[0] for a in (0, 1)
-    )
+    best = max(models.values_of(models.M_TRANSITIONS, models.M_REWARDS, np.eye(2)[[a, 0, 0]], 0.9)[0] for a in (0, 1))
     assert result["reward"] == pytest.approx(best, rel=1e-3)
 
 

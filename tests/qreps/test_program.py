@@ -38,9 +38,7 @@ def primal(p):
 @hypothesis.given(TABLES, arrays(float, 3, elements=st.floats(0, 1)))
 def test_no_policy_earns_more_than_the_dual(q, chances):
     policy = np.stack([chances, 1 - chances], axis=1)
-    assert (
-        primal(np.abs(models.occupancy_of(models.M_TRANSITIONS, [1, 0, 0], policy, 0.9))) <= error(q / 30)[0]
-    )
+    assert primal(np.abs(models.occupancy_of(models.M_TRANSITIONS, [1, 0, 0], policy, 0.9))) <= error(q / 30)[0]
 
 
 def test_the_gap_closes_at_the_minimum():
@@ -54,9 +52,7 @@ def test_the_gap_closes_at_the_minimum():
 
     p, policy = jax.device_get(solution(q))
     assert primal(p) == pytest.approx(float(error(q)[0]), abs=1e-5)
-    np.testing.assert_allclose(
-        p, models.occupancy_of(models.M_TRANSITIONS, [1, 0, 0], policy, 0.9), atol=1e-5
-    )
+    np.testing.assert_allclose(p, models.occupancy_of(models.M_TRANSITIONS, [1, 0, 0], policy, 0.9), atol=1e-5)
 
 
 def test_a_forbidden_action_has_no_value():

@@ -61,18 +61,14 @@ def test_a_fitted_expectation_is_not_lured_by_luck_and_respects_termination():
     def step(state, action, key):
         return state, jnp.ones(1), jnp.where(action == -1, 1.0, 5.0 * jax.random.bernoulli(key, 0.1)), True
 
-    problem = rg.episodes(
-        rg.Env(lambda key: (0, jnp.ones(1)), step, rg.spaces.Discrete(2, -1), 3), nn.Dense(2)
-    )
+    problem = rg.episodes(rg.Env(lambda key: (0, jnp.ones(1)), step, rg.spaces.Discrete(2, -1), 3), nn.Dense(2))
     run = trained(problem, qreps.sampled(problem, 1, 1, batch_size=256, critic=nn.Dense(1), lookahead=1), 20)
     assert jnp.exp(problem.policy(run.params, jnp.ones(1)).log_prob(-1)) > 0.9
     np.testing.assert_array_equal(run.history["env_steps"], 256 * np.arange(1, 21))
 
 
 def test_the_defaults_solve_cartpole():
-    problem = rg.episodes(
-        "CartPole-v1", nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(2)])
-    )
+    problem = rg.episodes("CartPole-v1", nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(2)]))
     run = trained(problem, qreps.sampled(problem), 80, until=lambda metrics: metrics["reward"] >= 475)
     assert run.status == rg.Status.STOPPED
 

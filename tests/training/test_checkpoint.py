@@ -39,9 +39,7 @@ def contents(folder):
 def test_steps_are_the_total_and_may_grow(tmp_path):
     rg.train(METHOD, START, KEY, 10, checkpoint=tmp_path)
     new = []
-    resumed = rg.train(
-        METHOD, START, KEY, 20, checkpoint=str(tmp_path), callback=lambda step, _: new.append(step)
-    )
+    resumed = rg.train(METHOD, START, KEY, 20, checkpoint=str(tmp_path), callback=lambda step, _: new.append(step))
     assert new == list(range(11, 21))
     assert_same(resumed, rg.train(METHOD, START, KEY, 20))
     assert_same(resumed, rg.train(METHOD, START, KEY, 20, checkpoint=tmp_path))
@@ -86,9 +84,7 @@ def test_after_an_upgrade_the_first_step_tells_runs_apart(tmp_path):
 
 def test_a_run_resumes_once_its_python_score_is_mended(tmp_path):
     def run(score):
-        return rg.train(
-            method(problem=cases.gaussian(score=rg.host(score))), START, KEY, 9, checkpoint=tmp_path
-        )
+        return rg.train(method(problem=cases.gaussian(score=rg.host(score))), START, KEY, 9, checkpoint=tmp_path)
 
     budget = iter(range(4))
     with pytest.raises(rg.TrainingError, match="step 5"):

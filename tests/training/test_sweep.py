@@ -66,15 +66,14 @@ def test_bad_grids_are_named():
 def test_plots_show_the_data(sweep):
     chosen = sweep.select(rate=0.1, strength=0.5)
     axes = rg.plot.curves({"page": chosen, "one": chosen[0]})
-    np.testing.assert_allclose(
-        axes.lines[0].get_ydata(), np.median(chosen.runs.history["reward"], 0), rtol=1e-6
-    )
+    np.testing.assert_allclose(axes.lines[0].get_ydata(), np.median(chosen.runs.history["reward"], 0), rtol=1e-6)
     assert (len(axes.lines), len(axes.collections)) == (2, 1)
     assert rg.plot.curves(chosen[0], x="samples").lines[0].get_xdata()[-1] == chosen[0].history["samples"][-1]
     assert len(rg.plot.curves(sweep).lines) == 6
-    assert [
-        bar.get_width() for bar in rg.plot.sparsity({"a": np.array([0.0, 1]), "b": np.zeros(2)}).patches
-    ] == [0.5, 1]
+    assert [bar.get_width() for bar in rg.plot.sparsity({"a": np.array([0.0, 1]), "b": np.zeros(2)}).patches] == [
+        0.5,
+        1,
+    ]
     assert [line.get_ydata()[-1] for line in rg.plot.path(sweep.select(rate=0.1), "strength").lines] == [
         0,
         0,

@@ -63,9 +63,7 @@ def test_a_run_does_not_continue_under_another_method():
 
 def test_average_and_random_outputs():
     assert rg.train(WALK, 0.0, KEY, 9, output="average").params == 5
-    drawn = jax.vmap(lambda key: rg.train(WALK, 0.0, key, 4, output="random").params)(
-        jax.random.split(KEY, 4000)
-    )
+    drawn = jax.vmap(lambda key: rg.train(WALK, 0.0, key, 4, output="random").params)(jax.random.split(KEY, 4000))
     assert cases.standard_errors(np.equal.outer(drawn, [1, 2, 3, 4]), 0.25) < 4.5
 
 
@@ -123,7 +121,7 @@ def test_rates_and_strengths_can_be_mapped_and_differentiated():
     def first(rate):
         return rg.train(optax.chain(rg.score_function(PROBLEM, 16), optax.sgd(rate)), START, KEY, 5).params[0]
 
-    assert jax.grad(first)(0.1) == pytest.approx((first(0.101) - first(0.099)) / 0.002, rel=0.01)
+    assert jax.grad(first)(0.1) == pytest.approx(float(first(0.101) - first(0.099)) / 0.002, rel=0.01)
 
 
 def test_another_key_rate_or_length_compiles_nothing(caplog):
@@ -160,12 +158,8 @@ def test_counts_pass_two_to_the_31_exactly():
     def update(updates, state, params=None, **_):
         return updates, Report(counts={"env_steps": Count.of(65_536 * 500 + 1)}).after(state)
 
-    counter = optax.GradientTransformationExtraArgs(
-        lambda _: Report(counts={"env_steps": Count.of()}), update
-    )
-    assert rg.train(counter, 0.0, KEY, 300).history["env_steps"].tolist() == [
-        32_768_001 * t for t in range(1, 301)
-    ]
+    counter = optax.GradientTransformationExtraArgs(lambda _: Report(counts={"env_steps": Count.of()}), update)
+    assert rg.train(counter, 0.0, KEY, 300).history["env_steps"].tolist() == [32_768_001 * t for t in range(1, 301)]
 
 
 def test_progress_shows_the_reward_and_one_bar_under_vmap(capsys):
@@ -186,9 +180,7 @@ def test_progress_shows_the_reward_and_one_bar_under_vmap(capsys):
 
 def test_history_summary_and_callback():
     seen = []
-    run = rg.train(
-        METHOD, START, KEY, 50, callback=lambda step, metrics: seen.append((step, metrics["reward"]))
-    )
+    run = rg.train(METHOD, START, KEY, 50, callback=lambda step, metrics: seen.append((step, metrics["reward"])))
     frame = pd.DataFrame(run.history)
     assert seen == list(zip(frame.index + 1, frame["reward"], strict=True))
     assert repr(run).startswith("Run(steps=50, status=OK, reward=")

@@ -1,0 +1,155 @@
+"""`auto`, untuned, against Rejax's PPO at the best of three rates: samples, then time.
+
+A task is solved at the first of three evaluations in a row that pass. Each is 32 episodes of the sampling
+policy. Where a task has no usual threshold, it is 75% of the way from the untrained return to PPO's last.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import flax.linen as nn
+import gymnax
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import ppo
+
+import regrew as rg
+
+
+class Task(NamedTuple):
+    name: str
+    threshold: float | None
+    steps: int
+    between: int  # steps between evaluations
+    seeds: int
+
+
+def problem_of(name):
+    module = [jnp.ravel, nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(gymnax.make(name)[0].num_actions)]
+    return rg.episodes(name, nn.Sequential(module))
+
+
+def steps_to_solve(curves, threshold, between):
+    passing = np.asarray(curves) >= threshold
+    held = passing[:, :-2] & passing[:, 1:-1] & passing[:, 2:]
+    return np.where(held.any(1), (held.argmax(1) + 1) * between, np.inf)
+
+
+def our_curves(problem, task):
+    """Returns the evaluations of each seed, the steps between them, and the environment steps of one step."""
+    method = rg.auto(problem)
+    batch = int(rg.train(method, problem.init(jax.random.key(0)), jax.random.key(0), 1).history["env_steps"][0])
+    every, curves = max(round(task.between / batch), 1), []
+    for seed in range(task.seeds):
+        init_key, key = jax.random.split(jax.random.key(seed))
+        run, curve = problem.init(init_key), []
+        for index in range(max(task.steps // (every * batch), 3)):
+            run = rg.train(method, run, key, every, progress=False)
+            curve.append(rg.evaluate(problem, run.params, jax.random.fold_in(init_key, index), 32).mean)
+        curves.append(curve)
+    return np.array(curves), every * batch, batch
+
+
+def peer_curves(agent, task):
+    iterations = max(round(task.between / agent.iteration_size), 1)
+    between = iterations * agent.iteration_size
+    curve = jax.jit(functools.partial(ppo.curve, iterations=iterations, evaluations=max(task.steps // between, 3)))
+    keys = [jax.random.key(seed) for seed in range(task.seeds)]
+    return {rate: np.array([curve(ppo.at_rate(agent, rate), key) for key in keys]) for rate in ppo.RATES}, between
+
+
+def compared(task):
+    if harness.ARGUMENTS.smoke:
+        task = task._replace(steps=0, between=1, seeds=1)
+    problem, agent, key = problem_of(task.name), ppo.agent(task.name), jax.random.key(0)
+    (ours, our_between, batch), (by_rate, between) = our_curves(problem, task), peer_curves(agent, task)
+    final, threshold = max(np.median(curves[:, -3:].mean(1)) for curves in by_rate.values()), task.threshold
+    if threshold is None:
+        untrained = np.median(
+            [rg.evaluate(problem, problem.init(key), key, 256).mean for key in jax.random.split(key, 5)]
+        )
+        threshold = float(0.25 * untrained + 0.75 * final)
+    needs = {rate: np.median(steps_to_solve(curves, threshold, between)) for rate, curves in by_rate.items()}
+    rate, our_steps = min(needs, key=needs.get), np.median(steps_to_solve(ours, threshold, our_between))
+    details = {"threshold": threshold, "peer's rate": f"{rate}x", "seeds": task.seeds}
+    details |= {"passing at the end": int((ours[:, -1] >= threshold).sum())}
+    details |= {"final": float(np.median(ours[:, -3:].mean(1))), "peer's final": float(final)}
+    yield harness.row(task.name, "Rejax PPO", float(our_steps), float(needs[rate]), "steps", **details)
+
+    jax.clear_caches()
+    rg.core.programs.forget()
+    problem, agent = problem_of(task.name), ppo.at_rate(agent, rate)
+    method, peer = (
+        rg.auto(problem),
+        jax.jit(lambda agent, key, n: ppo.trained(agent, agent.init_state(key), n).actor_ts.params),
+    )
+    our_steps, their_steps = (min(steps, max(task.steps, 1)) for steps in (our_steps, needs[rate]))
+    costs = harness.side_by_side(
+        lambda: rg.train(method, problem.init(key), key, math.ceil(our_steps / batch), progress=False).params,
+        lambda: peer(agent, key, math.ceil(their_steps / agent.iteration_size)),
+    )
+    yield harness.row(task.name, "Rejax PPO", *costs)
+
+
+def cartpole():
+    yield from compared(Task("CartPole-v1", 475, 100_000, 2500, 20))
+
+
+def acrobot():
+    yield from compared(Task("Acrobot-v1", -100, 100_000, 2500, 20))
+
+
+def pendulum():
+    yield from compared(Task("Pendulum-v1", None, 500_000, 10_000, 10))
+
+
+def reacher():
+    yield from compared(Task("Reacher-misc", None, 150_000, 5000, 10))
+
+
+def four_rooms():
+    yield from compared(Task("FourRooms-misc", None, 100_000, 2500, 10))
+
+
+def breakout():
+    yield from compared(Task("Breakout-MinAtar", None, 300_000, 10_000, 10))
+
+
+def untried():
+    """Tasks that played no part in choosing `auto`'s settings."""
+    for name in ("MountainCar-v0", "MountainCarContinuous-v0", "PointRobot-misc"):
+        yield from compared(Task(name, None, 100_000, 5000, 10))
+
+
+def sweep():
+    """Many CartPole agents in one program, each until it has solved the task by its own history's account."""
+    problem, agent, key = problem_of("CartPole-v1"), ppo.agent("CartPole-v1"), jax.random.key(0)
+    task = Task("CartPole-v1", 475, *harness.sized(smoke=(0, 1, 2), cpu=(100_000, 2500, 20)))
+    (ours, our_between, batch), (by_rate, between) = our_curves(problem, task), peer_curves(agent, task)
+
+    def most(curves, between):
+        """The steps by which nine agents in ten have solved it."""
+        return min(np.quantile(steps_to_solve(curves, 475, between), 0.9, method="higher"), max(task.steps, 1))
+
+    rate = min(by_rate, key=lambda rate: most(by_rate[rate], between))
+    steps, iterations = (
+        math.ceil(most(ours, our_between) / batch),
+        math.ceil(most(by_rate[rate], between) / agent.iteration_size),
+    )
+    method, agent = rg.auto(problem), ppo.at_rate(agent, rate)
+    peer = jax.jit(jax.vmap(lambda key: ppo.trained(agent, agent.init_state(key), iterations).actor_ts.params))
+    for agents in harness.sized(smoke=[2], cpu=[1, 64], accelerator=[1, 64, 512, 2048]):
+        costs = harness.side_by_side(
+            lambda agents=agents: rg.sweep(method, problem.init, key, steps, seeds=agents, progress=False).runs.params,
+            lambda agents=agents: peer(jax.random.split(key, agents)),
+        )
+        details = {"steps each": steps * batch, "peer's steps": iterations * agent.iteration_size}
+        details["steps per second"] = agents * steps * batch / costs[0].warm
+        yield harness.row(f"{agents} agents", "vmap of Rejax PPO", *costs, **details)
+
+
+if __name__ == "__main__":
+    harness.run(cartpole, acrobot, pendulum, reacher, four_rooms, breakout, untried, sweep)
