@@ -23,7 +23,7 @@ from regrew.proximal import proximal
 _SAMPLES = 256  # in a batch; or steps, in a batch of segments
 _EPISODE_STEPS = 2048  # in a batch of whole episodes, if they run to their limit
 _SHORT = 64  # episodes no longer than this are never cut
-_DIVERGENCE = 0.02  # for each decision and batch
+_DIVERGENCE = 0.03  # for each decision and batch
 _RADIUS = 3 * _DIVERGENCE
 _CLIP = 0.2
 
@@ -79,13 +79,13 @@ def _in_segments(problem: Any, lanes: int | None) -> tuple[Method, str]:
     problem = segments(problem, length, explore=True)
 
     def fading(first: float) -> optax.Schedule:
-        return lambda count: first / (1 + count / 100) ** 0.5
+        return lambda count: first / (1 + count / 30) ** 0.5
 
     def make(rate: Scalar) -> Method:
         optimizer = proximal(None, rate, functools.partial(optax.adam, b2=0.99))
         return reuse(problem, lanes, optimizer, steps=8, minibatches=2, clip=_CLIP, radius=_RADIUS)
 
-    method = paced(make, 1e-3, divergence=fading(_DIVERGENCE), ceiling=fading(3e-3))
+    method = paced(make, 1e-3, divergence=fading(_DIVERGENCE), ceiling=fading(6e-3))
     return (
         method,
         f"{lanes} segments of {length} steps with a critic, 8 clipped Adam steps on each batch, in a trust region",

@@ -1,6 +1,8 @@
 """Control flow that keeps its savings under `vmap`, and closures turned into arguments."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -27,20 +29,43 @@ def _(_size: int, _batched: Any, flags: Array) -> tuple[Array, bool]:
     return anywhere(jnp.any(flags, axis=0)), False
 
 
-def hoist(function: Callable[..., Tree], *args: Tree, numbers: bool = False) -> tuple[Callable[..., Tree], list[Any]]:
-    """Traces `function`, and returns it as `(pure, constants)` with `pure(constants, *args)` closure-free.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pure:
+    """A traced function, called as `pure(constants, *args)`. `shapes` are those of its result."""
+
+    jaxpr: core.Jaxpr
+    shapes: Tree
+
+    def __call__(self, constants: list[Any], *args: Tree) -> Tree:
+        results = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(args))  # pyright: ignore
+        return jax.tree.structure(self.shapes).unflatten(results)
+
+    def equations(self) -> Iterator[core.JaxprEqn]:
+        """Yields every operation, those inside loops and branches too."""
+        pending = [self.jaxpr]
+        while pending:
+            yield from (jaxpr := pending.pop()).eqns
+            pending.extend(core.subjaxprs(jaxpr))
+
+    @property
+    def calls_host(self) -> bool:
+        return any(equation.primitive.name.endswith(("callback", "print")) for equation in self.equations())
+
+    @property
+    def holds_host_state(self) -> bool:
+        return any(eqn.primitive.name == "io_callback" and eqn.params["ordered"] for eqn in self.equations())
+
+
+def hoist(function: Callable[..., Tree], *args: Tree, numbers: bool = False) -> tuple[Pure, list[Any]]:
+    """Traces `function`, and returns it apart from the arrays that it closes over.
 
     With `numbers`, the floats that it is written with outside its loops, such as rates, become constants too.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    jaxpr, constants, structure = closed.jaxpr, list(closed.consts), jax.tree.structure(shapes)
+    jaxpr, constants = closed.jaxpr, list(closed.consts)
     if numbers:
         jaxpr, constants = _without_numbers(jaxpr, constants)
-
-    def pure(constants: list[Any], *args: Tree) -> Tree:
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args)))  # pyright: ignore
-
-    return pure, constants
+    return Pure(jaxpr, shapes), constants
 
 
 def _without_numbers(jaxpr: core.Jaxpr, constants: list[Any]) -> tuple[core.Jaxpr, list[Any]]:
@@ -65,13 +90,13 @@ def _without_numbers(jaxpr: core.Jaxpr, constants: list[Any]) -> tuple[core.Jaxp
 def one_by_one(function: Callable[[], Tree]) -> Tree:
     """Returns `function()`. Under `vmap` it runs member by member, so the `cond`s in it stay branches."""
     pure, constants = hoist(function)
-    if jax.make_jaxpr(pure)(constants).effects:  # side effects cannot be mapped in any case
+    if pure.jaxpr.effects:  # side effects cannot be mapped in any case
         return pure(constants)
 
     # sequential_vmap cannot be transposed, so derivatives go through the plain function.
     @jax.custom_jvp
     def run(constants: list[Any]) -> Tree:
-        return sequential_vmap(pure)(constants)
+        return sequential_vmap(lambda constants: pure(constants))(constants)
 
     run.defjvp(lambda primals, tangents: jax.jvp(pure, primals, tangents))
     return run(constants)
@@ -84,6 +109,15 @@ def select(flag: Array, chosen: Tree, otherwise: Tree) -> Tree:
         return jnp.where(jnp.reshape(flag, jnp.shape(flag) + (1,) * (jnp.ndim(first) - jnp.ndim(flag))), first, second)
 
     return jax.tree.map(pick, chosen, otherwise)
+
+
+def everywhere(test: Callable[..., Array], *trees: Tree) -> Array:
+    """Says whether `test` holds at every entry of the trees. Small leaves are joined, to compile one kernel."""
+    groups = list(zip(*map(jax.tree.leaves, trees), strict=True))
+    small = [group for group in groups if jnp.size(group[0]) <= 4096]
+    joined = [[jnp.concatenate(list(map(jnp.ravel, column))) for column in zip(*small, strict=True)]] if small else []
+    large = [group for group in groups if jnp.size(group[0]) > 4096]
+    return functools.reduce(jnp.logical_and, (test(*group).all() for group in joined + large), jnp.array(True))
 
 
 def zeros_of(function: Callable[..., Tree], *args: Tree) -> Tree:

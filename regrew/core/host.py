@@ -3,9 +3,11 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
+from jax.custom_batching import custom_vmap
 
 from regrew.core.types import Tree
 
@@ -42,3 +44,14 @@ def guarded(function: Callable[..., Tree], shapes: Callable[..., Tree]) -> Calla
         return jax.tree.map(failed, shapes(*args))
 
     return call
+
+
+@custom_vmap
+def refuse_vmap(value: Tree) -> Tree:
+    """Returns `value`, unless it is mapped."""
+    return value
+
+
+@refuse_vmap.def_vmap
+def _(*_args: Any) -> Any:
+    raise ValueError("a Gymnasium environment keeps its state outside JAX, so it cannot run under vmap or in a sweep")

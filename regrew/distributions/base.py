@@ -32,8 +32,8 @@ class Distribution(abc.ABC):
                 object.__setattr__(self, name, jnp.asarray(value))
 
     @abc.abstractmethod
-    def noise(self, key: Key) -> Array:
-        """Draws the randomness of one sample. It depends on the distribution's shape alone."""
+    def noise(self, key: Key, samples: tuple[int, ...] = ()) -> Array:
+        """Draws the randomness of that many samples. It depends on the distribution's shape alone."""
 
     @abc.abstractmethod
     def from_noise(self, noise: Array) -> Array: ...

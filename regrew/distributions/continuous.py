@@ -23,9 +23,9 @@ class Normal(Distribution):
     log_std: Any = 0.0
     event_dims: int = static(1)
 
-    def noise(self, key: Key) -> Array:
+    def noise(self, key: Key, samples: tuple[int, ...] = ()) -> Array:
         shape = jnp.broadcast_shapes(jnp.shape(self.mean), jnp.shape(self.log_std))
-        return jax.random.normal(key, shape, precise(self.mean).dtype)
+        return jax.random.normal(key, samples + shape, precise(self.mean).dtype)
 
     def from_noise(self, noise: Any) -> Array:
         return precise(self.mean) + jnp.exp(self.log_std) * noise
@@ -72,8 +72,8 @@ class ClippedNormal(Distribution):
     def _normal(self) -> Normal:
         return Normal(self.mean, self.log_std)
 
-    def noise(self, key: Key) -> Array:
-        return self._normal.noise(key)
+    def noise(self, key: Key, samples: tuple[int, ...] = ()) -> Array:
+        return self._normal.noise(key, samples)
 
     def from_noise(self, noise: Any) -> Array:
         return jnp.clip(self._normal.from_noise(noise), self.low, self.high)
@@ -101,8 +101,8 @@ class SquashedNormal(Distribution):
     log_std: Any = 0.0
     event_dims: int = static(1)
 
-    def noise(self, key: Key) -> Array:
-        return Normal(self.mean, self.log_std).noise(key)
+    def noise(self, key: Key, samples: tuple[int, ...] = ()) -> Array:
+        return Normal(self.mean, self.log_std).noise(key, samples)
 
     def from_noise(self, noise: Any) -> Array:
         raw = Normal(self.mean, self.log_std).from_noise(noise)

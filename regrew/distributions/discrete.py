@@ -1,6 +1,7 @@
 """Choices and bits."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,6 +9,13 @@ import jax.numpy as jnp
 
 from regrew.core.types import Array, Key
 from regrew.distributions.base import Distribution, precise, static
+
+
+def _along_choices(operation: jnp.ufunc, values: Array) -> Array:
+    """Reduces the last axis. A short one is written out, so that it fuses with its neighbours."""
+    if values.shape[-1] > 8:
+        return operation.reduce(values, -1)
+    return functools.reduce(operation, [values[..., index] for index in range(values.shape[-1])])
 
 
 @jax.tree_util.register_dataclass
@@ -28,11 +36,13 @@ class Categorical(Distribution):
     @property
     def log_probs(self) -> Array:
         """NaN if the mask allows nothing."""
-        return jax.nn.log_softmax(self._masked())
-
-    def noise(self, key: Key) -> Array:
         logits = self._masked()
-        return jax.random.gumbel(key, logits.shape, logits.dtype)
+        shifted = logits - jax.lax.stop_gradient(_along_choices(jnp.maximum, logits))[..., None]
+        return shifted - jnp.log(_along_choices(jnp.add, jnp.exp(shifted)))[..., None]
+
+    def noise(self, key: Key, samples: tuple[int, ...] = ()) -> Array:
+        logits = self._masked()
+        return jax.random.gumbel(key, samples + logits.shape, logits.dtype)
 
     def from_noise(self, noise: Any) -> Array:
         choice = jnp.argmax(self._masked() + noise, -1).astype(jnp.int32)
@@ -43,7 +53,7 @@ class Categorical(Distribution):
         log_probs = self.log_probs
         chosen = index[..., None] == jnp.arange(log_probs.shape[-1])
         known = (index >= 0) & (index < log_probs.shape[-1])
-        return self._summed(jnp.where(known, jnp.where(chosen, log_probs, 0).sum(-1), -jnp.inf))
+        return self._summed(jnp.where(known, _along_choices(jnp.add, jnp.where(chosen, log_probs, 0)), -jnp.inf))
 
     def mode(self) -> Array:
         return self.from_noise(0)
@@ -71,8 +81,8 @@ class Bits(Distribution):
     logits: Any
     event_dims: int = static(1)
 
-    def noise(self, key: Key) -> Array:
-        return jax.random.uniform(key, jnp.shape(self.logits), precise(self.logits).dtype)
+    def noise(self, key: Key, samples: tuple[int, ...] = ()) -> Array:
+        return jax.random.uniform(key, samples + jnp.shape(self.logits), precise(self.logits).dtype)
 
     def from_noise(self, noise: Any) -> Array:
         return (noise < jax.nn.sigmoid(precise(self.logits))).astype(jnp.int32)

@@ -23,6 +23,7 @@ class Simulator(abc.ABC):
         observations: A `Discrete` space if observations are its members, which networks see one-hot.
         capacity: The most lanes it can run at once, or None.
         restartable: Whether one lane can start anew while the others go on.
+        on_host: Whether its state is outside JAX.
     """
 
     actions: spaces.Space
@@ -30,6 +31,7 @@ class Simulator(abc.ABC):
     observations: spaces.Discrete | None = None
     capacity: int | None = None
     restartable = True
+    on_host = False
 
     @abc.abstractmethod
     def example(self) -> Tree:

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
 from jax.experimental import io_callback
 
 from regrew import spaces
@@ -23,6 +22,8 @@ class Hosted(Simulator):
     The environments' state is outside JAX. The state that JAX carries is a ticket, new at each reset, by
     which a run that was resumed, or whose environments were used for something else, knows to start anew.
     """
+
+    on_host = True
 
     def __init__(self, source: Any) -> None:
         self.make = source if callable(source) else None
@@ -50,13 +51,13 @@ class Hosted(Simulator):
         return self.restart_lanes(jnp.ones(len(keys), bool), None, empty, keys)
 
     def restart_lanes(self, where: Array, state: Tree, observations: Tree, keys: Key) -> tuple[Tree, Tree]:
-        seeds = _refuse_vmap(jax.vmap(jax.random.bits)(keys))
+        seeds = jax.vmap(jax.random.bits)(keys)
         return self._call(self._reset, (jnp.int32(0), observations), where, seeds, observations)
 
     def step_lanes(self, state: Tree, actions: Array, keys: Key, alive: Array) -> tuple[Tree, ...]:
         observations = jax.tree.map(lambda leaf: jnp.zeros((len(alive), *leaf.shape), leaf.dtype), self.shapes)
         like = (observations, jnp.zeros((3, len(alive)), jnp.float32))
-        observations, (rewards, terminated, truncated) = self._call(self._step, like, _refuse_vmap(actions), alive)
+        observations, (rewards, terminated, truncated) = self._call(self._step, like, actions, alive)
         return state, observations, rewards, terminated != 0, truncated != 0
 
     def lost(self, state: Tree) -> Array:
@@ -135,13 +136,3 @@ def _finite(result: Tree, name: str) -> Tree:
 def _close(envs: list[Any]) -> None:
     for env in envs:
         env.close(terminate=True) if hasattr(env.unwrapped, "processes") else env.close()
-
-
-@custom_vmap
-def _refuse_vmap(value: Array) -> Array:
-    return value
-
-
-@_refuse_vmap.def_vmap
-def _(*_args: Any) -> Any:
-    raise ValueError("a Gymnasium environment keeps its state outside JAX, so it cannot run under vmap or in a sweep")

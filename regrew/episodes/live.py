@@ -8,10 +8,13 @@ import jax.numpy as jnp
 from regrew.core.control import anywhere
 from regrew.core.types import Array, Tree
 
+_DENSE = 4096  # steps that are all alive, and too few to be worth packing
 
-def chunk_size() -> int:
-    """Returns the steps handled at once: on a CPU their activations should stay in the cache."""
-    return 512 if jax.default_backend() == "cpu" else 65_536
+
+def chunk_size(steps: int) -> int:
+    """Returns how many of at most `steps` to handle at once: few enough for short episodes and the cache."""
+    least, most = (256, 4096) if jax.default_backend() == "cpu" else (8192, 131_072)
+    return min(max(steps // 16, least), most, steps)
 
 
 def map_steps(function: Callable[[Tree], Array], data: Tree, alive: Array | None) -> Array:
@@ -21,8 +24,8 @@ def map_steps(function: Callable[[Tree], Array], data: Tree, alive: Array | None
     are skipped, and derivatives of any order recompute a chunk instead of keeping its activations.
     """
     time, lanes = jax.tree.leaves(data)[0].shape[:2]
-    size = min(chunk_size(), time * lanes)
-    if alive is None and time * lanes <= 8 * size:
+    size = chunk_size(time * lanes)
+    if alive is None and time * lanes <= _DENSE:
         return jax.vmap(jax.vmap(function))(data)
     lengths = jnp.full(lanes, time) if alive is None else alive.sum(0)
     ends = jnp.cumsum(lengths)
@@ -30,9 +33,11 @@ def map_steps(function: Callable[[Tree], Array], data: Tree, alive: Array | None
 
     def chunk(first: Array) -> Array:
         position = jnp.minimum(first + jnp.arange(size), ends[-1] - 1)  # the spare places repeat a real step
-        lane = jnp.searchsorted(ends, position, side="right", method="compare_all" if lanes <= 32 else "scan")
+        lane = jnp.searchsorted(ends, position, side="right", method="compare_all" if lanes <= 32 else "scan_unrolled")
         step = position - starts[lane]
-        return jax.vmap(function)(jax.tree.map(lambda leaf: leaf.at[step, lane].get(mode="promise_in_bounds"), data))
+        return jax.checkpoint(jax.vmap(function), prevent_cse=False)(
+            jax.tree.map(lambda leaf: leaf.at[step, lane].get(mode="promise_in_bounds"), data)
+        )
 
     packed = _map_while(chunk, jnp.arange(0, time * lanes, size), ends[-1])
     packed = jax.lax.collapse(packed, 0, 2)

@@ -58,7 +58,7 @@ class Episodes(base.BaseProblem):
     def __init__(self, runner: Runner, entropy: Scalar | None) -> None:
         self.runner, self.entropy = runner, entropy
         self.env, self.clock = runner.env, runner.clock
-        self.shardable = not isinstance(runner.env, Hosted)
+        self.shardable = not runner.env.on_host
 
     def init(self, key: Key) -> PolicyParams:
         """Returns fresh weights for a linen module, or a copy of an nnx module's own."""

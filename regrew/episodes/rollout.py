@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core.control import anywhere, select
+from regrew.core.host import refuse_vmap
 from regrew.core.params import PolicyParams
 from regrew.core.types import Array, Key, Tree
 from regrew.distributions.base import Distribution, precise
@@ -15,6 +16,9 @@ from regrew.episodes.clock import Clock
 from regrew.episodes.env import Simulator
 from regrew.episodes.policy import Policy
 from regrew.problems.base import as_cost
+
+_BLOCK = 20  # steps between tests of the loop's exit, each of which is a trip to the host on an accelerator
+_RESET, _LIMIT = 2**30, 2**30 + 1  # folded into keys, clear of the blocks and of a simulator's own splits
 
 
 class Cursor(NamedTuple):
@@ -52,9 +56,9 @@ class Runner:
 
     def begin(self, params: PolicyParams, keys: Key) -> tuple[Cursor, Steps]:
         """Starts an episode in each lane. Also returns the shapes of one step."""
-        limit = jax.vmap(self.clock.limit)(_folded(keys, 0))
+        limit = jax.vmap(self.clock.limit)(_folded(keys, _LIMIT))
         carry = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(keys), *jnp.shape(leaf))), self.policy.carry)
-        cursor = Cursor(*self.env.reset_lanes(_folded(keys, 1)), carry, jnp.zeros_like(limit), limit, limit > 0)
+        cursor = Cursor(*self.env.reset_lanes(_folded(keys, _RESET)), carry, jnp.zeros_like(limit), limit, limit > 0)
 
         def first_step() -> tuple[Cursor, Steps]:
             draws = jax.tree.map(lambda leaf: leaf[0], self._draws(params, cursor, keys, 0, 1))
@@ -69,6 +73,8 @@ class Runner:
 
     def episodes(self, params: PolicyParams, keys: Key, *, successors: bool = False) -> Steps:
         """Runs one episode in each lane. The fields from `next_observation` on need `successors`."""
+        if self.env.on_host:
+            keys, _ = refuse_vmap((keys, jax.lax.stop_gradient(params)))
         capacity = self.env.capacity
         if capacity is None:
             return self._episodes(params, keys, None, successors)
@@ -89,8 +95,7 @@ class Runner:
 
     def _episodes(self, params: PolicyParams, keys: Key, wanted: Array | None, successors: bool) -> Steps:
         params, longest = jax.lax.stop_gradient(params), self.clock.longest
-        # The loop's exit is tested once a block: on an accelerator each test is a trip to the host.
-        blocks = -(-longest // (16 if jax.default_backend() == "cpu" else 64))
+        blocks = -(-longest // _BLOCK)
         length = -(-longest // blocks)
 
         def advance(cursor: Cursor, draws: tuple[Tree, Key]) -> tuple[Cursor, Steps]:
@@ -100,7 +105,7 @@ class Runner:
 
         def block(loop: tuple[Array, Cursor, Steps]) -> tuple[Array, Cursor, Steps]:
             index, cursor, steps = loop
-            cursor, new = jax.lax.scan(advance, cursor, self._draws(params, cursor, keys, index * length, length))
+            cursor, new = jax.lax.scan(advance, cursor, self._draws(params, cursor, keys, index, length))
             return index + 1, cursor, jax.tree.map(lambda old, new: old.at[index].set(new), steps, new)
 
         cursor, shapes = self.begin(params, keys)
@@ -110,14 +115,18 @@ class Runner:
         *_, steps = jax.lax.while_loop(lambda loop: anywhere(loop[1].alive.any()), block, (0, cursor, empty))
         return jax.tree.map(lambda leaf: jax.lax.stop_gradient(jax.lax.collapse(leaf, 0, 2)), steps)
 
-    def _draws(self, params: PolicyParams, cursor: Cursor, keys: Key, start: Any, length: int) -> tuple[Tree, Key]:
+    def _draws(self, params: PolicyParams, cursor: Cursor, keys: Key, block: Any, length: int) -> tuple[Tree, Key]:
         """Returns the policy's noise and the simulator's keys for `length` steps, made in bulk."""
         first = jax.tree.map(lambda leaf: leaf[0], (cursor.carry, cursor.observation))
         _, distribution = self.policy(params, *first)  # for its shape alone
-        noise = distribution.noise if isinstance(distribution, Distribution) else lambda key: key
-        times = 2 * (start + jnp.arange(length)) + 2
-        folded = jax.vmap(_folded, (None, 0))
-        return jax.vmap(jax.vmap(noise))(folded(keys, times)), folded(keys, times + 1)
+
+        def draws(key: Key) -> tuple[Tree, Key]:
+            policy_key, env_key = jax.vmap(jax.random.fold_in, (None, 0))(key, 2 * block + jnp.arange(2))
+            own = isinstance(distribution, Distribution)
+            noise = distribution.noise(policy_key, (length,)) if own else jax.random.split(policy_key, length)
+            return noise, jax.random.split(env_key, length)
+
+        return jax.vmap(draws, out_axes=1)(keys)
 
     def _advance(self, params: PolicyParams, cursor: Cursor, noise: Tree, keys: Key) -> tuple[Cursor, Steps]:
         def act(carry: Tree, observation: Tree, noise: Tree) -> tuple[Tree, Tree, Array]:
@@ -140,9 +149,9 @@ class Runner:
 
     def _restarted(self, cursor: Cursor, keys: Key) -> Cursor:
         def restart(cursor: Cursor) -> Cursor:
-            dead, own = ~cursor.alive, _folded(keys, 2**31 - 1)
-            state, observation = self.env.restart_lanes(dead, cursor.state, cursor.observation, _folded(own, 1))
-            limit = jnp.where(dead, jax.vmap(self.clock.limit)(_folded(own, 0)), cursor.limit)
+            dead = ~cursor.alive
+            state, observation = self.env.restart_lanes(dead, cursor.state, cursor.observation, _folded(keys, _RESET))
+            limit = jnp.where(dead, jax.vmap(self.clock.limit)(_folded(keys, _LIMIT)), cursor.limit)
             following = Cursor(state, observation, cursor.carry, cursor.time * cursor.alive, limit, limit > 0)
             return _cast(following, cursor)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from regrew.core import chain
-from regrew.core.control import zeros_of
+from regrew.core.control import everywhere, zeros_of
 from regrew.core.params import as_params
 from regrew.core.reports import Report, Status
 from regrew.core.types import Array, Key, Method, Params, Tree
@@ -36,8 +36,7 @@ def first_report(problem: BaseProblem, params: Params, memory: Tree, lanes: Lane
 
 def checked(report: Report, ascent: Params) -> Report:
     """Marks the report if the gradient or the reward is not finite: a prox or a clip could hide that."""
-    values = jax.tree.leaves((ascent, report.metrics["reward"]))
-    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in values]).all()
+    finite = everywhere(jnp.isfinite, (ascent, report.metrics["reward"]))
     return dataclasses.replace(report, status=jnp.where(finite, Status.OK, Status.NOT_FINITE).astype(jnp.int32))
 
 

@@ -66,20 +66,20 @@ def reuse(
         params, (key, _) = as_params(params), chain.claim_key(updates, key)  # pyright: ignore
         batch, memory, report = problem.draw(params, state.memory, key, lanes)
 
-        def descend(loop: tuple[Params, Tree], index: Array) -> tuple[tuple[Params, Tree], Array]:
+        def descend(loop: tuple[Params, Tree], index: Array) -> tuple[tuple[Params, Tree], None]:
             part = batch if minibatches == 1 else problem.minibatch(batch, index % minibatches, minibatches)
             ascent, _ = base.gradient(problem, loop[0], part, FRESH if steps == 1 else weighting)
             moves, optimizer = inner.update(base.loss_gradient(updates, ascent), loop[1], loop[0])
-            return (optax.apply_updates(loop[0], moves), optimizer), optax.tree.sum(ascent)
+            return (optax.apply_updates(loop[0], moves), optimizer), None
 
         def divergence(move: Params) -> Array:
             terms = problem.surrogate(optax.apply_updates(params, move), batch, weighting)
             return terms.divergence.sum().astype(jnp.float32)
 
-        (target, optimizer), sums = jax.lax.scan(descend, (params, state.optimizer), jnp.arange(steps))
+        (target, optimizer), _ = jax.lax.scan(descend, (params, state.optimizer), jnp.arange(steps))
         move = jax.tree.map(_short_of, target, params)
         proposed, scale = _within(radius, lambda scale: divergence(_scaled(scale, jax.lax.stop_gradient(move))))
-        report = base.checked(report.with_metrics(divergence=proposed), sums)
+        report = base.checked(report.with_metrics(divergence=proposed), ())
         return _scaled(scale, move), State(memory, optimizer, report.after(state.report))
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore

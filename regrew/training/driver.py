@@ -1,7 +1,6 @@
 """The eager loop: call a compiled chunk for a moment at a time, and between calls do what needs Python."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from jax.experimental import multihost_utils
 
 from regrew.core import checks, host, programs
 from regrew.core.control import hoist
-from regrew.core.reports import Status
+from regrew.core.reports import Report, Status
 from regrew.core.types import Key, Metrics
 from regrew.training import history, loop
 from regrew.training import progress as bars
@@ -28,6 +27,14 @@ class Compiled(NamedTuple):
     capacity: int  # the most steps of one call
     row_bytes: int
 
+    def __call__(self, position: Position, key: Key, steps: int) -> tuple[Position, Report]:
+        """Takes up to `steps` steps, and ends at the last good one."""
+        following, rows = self.program(position, key, np.int32(steps))
+        if self.program.calls_host or int(following.status) < Status.NOT_FINITE:
+            return following, rows
+        good, rows = self(position, key, int(following.steps) - int(position.steps) - 1)
+        return good._replace(status=following.status), rows
+
 
 def compiled(recipe: loop.Recipe, start: Position, key: Key) -> Compiled | None:
     """Returns the recipe's loop, or None if the method closes over values that are being traced."""
@@ -36,12 +43,12 @@ def compiled(recipe: loop.Recipe, start: Position, key: Key) -> Compiled | None:
         advance, constants = hoist(recipe.advance, start, key, numbers=True)
         if checks.is_traced(constants):
             return None
-        row = jax.tree.leaves(jax.eval_shape(advance, constants, start, key)[1])
+        row = jax.tree.leaves(advance.shapes[1])
         row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in row)
         capacity = max(1, _CHUNK_BYTES // max(row_bytes, 32))
 
         def chunk(constants: list[Any], *args: Any) -> Any:
-            return loop.chunk(functools.partial(advance, constants), capacity, *args)
+            return loop.chunk(advance, constants, capacity, *args)
 
         return Compiled(programs.build(chunk, constants, start, key, np.int32(0)), capacity, row_bytes)
 
@@ -68,7 +75,7 @@ def drive(
         try:
             while status == Status.OK and not errors and (done < last or not pieces[-1]):
                 began = time.perf_counter()
-                following, rows = chunk.program(position, key, np.int32(min(size, last - done)))
+                following, rows = chunk(position, key, min(size, last - done))
                 reached, code = int(following.steps), int(following.status)
                 size = _agreed(int(np.clip(size * _CHUNK_SECONDS / (time.perf_counter() - began), 1, chunk.capacity)))
                 rows = history.first_rows(rows, reached - done)

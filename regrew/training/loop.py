@@ -1,6 +1,7 @@
 """The compiled part of `train`: one step with its monitor, stopping rule and output, and two ways to repeat it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks
-from regrew.core.control import anywhere, select, zeros_of
+from regrew.core.control import Pure, anywhere, select, zeros_of
 from regrew.core.params import statistics_of, with_statistics
 from regrew.core.reports import Report, Status
 from regrew.core.types import Array, Key, Method, Metrics, Params
 from regrew.training.run import Output, Position, Run
 from regrew.training.step import reported_step, solution
 
-Advance = Callable[[Position, Key], tuple[Position, Report]]
 _MONITOR, _OUTPUT = 2**30 + 16, 2**30 + 17  # folded into a step's key, clear of the samples' indices
 
 
@@ -90,38 +90,39 @@ def finished(position: Position, history: Metrics) -> Run:
     return Run(reported_point(position), state, steps, status, history, params, outputs)
 
 
-def kept(old: Position, new: Position) -> Position:
-    """Returns `new`, or `old` with the new status if the step met trouble."""
-    return select(new.status < Status.NOT_FINITE, new, old)._replace(status=new.status)
+def chunk(
+    advance: Pure, constants: list[Any], capacity: int, position: Position, key: Key, steps: Array
+) -> tuple[Position, Report]:
+    """Takes up to `steps` ≤ `capacity` steps, and returns their rows. One program serves any number.
 
-
-def chunk(advance: Advance, capacity: int, position: Position, key: Key, steps: Array) -> tuple[Position, Report]:
-    """Takes up to `steps` ≤ `capacity` steps, and returns their rows. One program serves any number."""
+    Discarding a step that meets trouble costs a pass over the state at every step, so it is done only where the
+    program calls Python. Any other can be run again, up to the step before.
+    """
     keys = _keys(key, position.steps, capacity)
-    rows = jax.tree.map(lambda row: jnp.zeros((capacity, *row.shape), row.dtype), _blank_row(advance, position, key))
+    rows = jax.tree.map(lambda row: jnp.zeros((capacity, *row.shape), row.dtype), advance.shapes[1])
 
     def running(loop: tuple[Array, Position, Report]) -> Array:
         return (loop[0] < steps) & (loop[1].status == Status.OK)
 
     def body(loop: tuple[Array, Position, Report]) -> tuple[Array, Position, Report]:
         index, position, rows = loop
-        new, row = advance(position, keys[index])
-        return (
-            index + 1,
-            kept(position, new),
-            jax.tree.map(lambda rows, row: rows.at[index].set(row), rows, row),
-        )
+        new, row = advance(constants, position, at(keys, index))
+        if advance.calls_host:
+            new = select(new.status < Status.NOT_FINITE, new, position)._replace(status=new.status)
+        return index + 1, new, jax.tree.map(lambda rows, row: put(rows, row, index, 0), rows, row)
 
+    at = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+    put = functools.partial(jax.lax.dynamic_update_index_in_dim, allow_negative_indices=False)
     return jax.lax.while_loop(running, body, (0, position, rows))[1:]
 
 
 def scan(
-    advance: Advance, position: Position, key: Key, steps: int, on_step: Callable[[Array], None]
+    advance: Pure, constants: list[Any], position: Position, key: Key, steps: int, on_step: Callable[[Array], None]
 ) -> tuple[Position, Metrics]:
     """Takes `steps` steps under any transformation. After a stop, rows repeat the last and cost nothing."""
 
     def attempt(position: Position, row: Report, key: Key) -> tuple[Position, Report]:
-        new, new_row = advance(position, key)
+        new, new_row = advance(constants, position, key)
         running = position.status == Status.OK  # in a sweep, other members may be the ones still running
         good = running & (new.status < Status.NOT_FINITE)
         status = jnp.where(running, new.status, position.status)
@@ -134,14 +135,11 @@ def scan(
         return (position, row), row.metrics | {name: count.approximate() for name, count in row.counts.items()}
 
     inputs = (jnp.arange(steps), _keys(key, position.steps, steps))
-    (position, _), history = jax.lax.scan(body, (position, _blank_row(advance, position, key)), inputs)
+    blank = jax.tree.map(lambda row: jnp.zeros(row.shape, row.dtype), advance.shapes[1])
+    (position, _), history = jax.lax.scan(body, (position, blank), inputs)
     return position, history
 
 
 def _keys(key: Key, first: Array, steps: int) -> Key:
     """A step's key follows from its number, so a run does not depend on how it was cut into pieces."""
     return jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(steps))
-
-
-def _blank_row(advance: Advance, position: Position, key: Key) -> Report:
-    return zeros_of(lambda: advance(position, key)[1])

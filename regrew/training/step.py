@@ -1,10 +1,10 @@
 """One step of any method."""
 
-import jax
 import jax.numpy as jnp
 import optax
 
 from regrew.core import chain, checks, reports
+from regrew.core.control import everywhere
 from regrew.core.params import as_params, statistics_of, with_statistics
 from regrew.core.reports import Count, Report, Status
 from regrew.core.types import Key, Method, Metrics, Params, Tree
@@ -43,8 +43,8 @@ def reported_step(method: Method, params: Params, state: Tree, key: Key) -> tupl
     moved = with_statistics(optax.apply_updates(params, updates), statistics)
 
     # A parameter may be infinite from the start, as a forbidden action's logit is.
-    sound = jax.tree.leaves(jax.tree.map(lambda new, old: (jnp.isfinite(new) | (new == old)).all(), moved, params))
-    status = jnp.where(jnp.array(sound).all(), Status.OK, Status.NOT_FINITE).astype(jnp.int32)
+    sound = everywhere(lambda new, old: jnp.isfinite(new) | (new == old), moved, params)
+    status = jnp.where(sound, Status.OK, Status.NOT_FINITE).astype(jnp.int32)
     status = status if report.status is None else jnp.maximum(status, report.status)
     return (
         moved,

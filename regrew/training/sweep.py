@@ -1,19 +1,16 @@
 """Many runs in one compiled program."""
 
 import dataclasses
-import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.extend.core import subjaxprs
 from jax.sharding import Mesh
 
 from regrew.core import checks, programs
-from regrew.core.control import hoist
+from regrew.core.control import Pure, hoist
 from regrew.core.reports import Status
 from regrew.core.types import Array, Key, Method, Params
 from regrew.problems.sharded import Split
@@ -114,7 +111,7 @@ def sweep(
     pure, constants = hoist(member, key, {name: values[0] for name, values in labels.items()})
     total, devices = len(labels["seed"]), 1 if mesh is None else mesh.size
     if chunk_size is None:
-        chunk_size = devices * _members_that_fit(functools.partial(pure, constants), key, labels)
+        chunk_size = devices * _members_that_fit(pure, total)
     chunks = -(-total // checks.count("chunk_size", chunk_size))
     size = devices * -(-total // (chunks * devices))
 
@@ -154,22 +151,13 @@ def _labels(grid: Mapping[str, Sequence[float]], seeds: int) -> dict[str, np.nda
     return dict(zip(axes, (values.ravel() for values in np.meshgrid(*axes.values(), indexing="ij")), strict=True))
 
 
-def _members_that_fit(member: Callable[..., Run], key: Key, labels: dict[str, np.ndarray]) -> int:
-    """Bounds a member's memory by the arrays of its traced program, which costs no compilation."""
-    traced = jax.make_jaxpr(member)(key, {name: values[0] for name, values in labels.items()})
-    results = sum(map(_bytes, traced.jaxpr.outvars))
-    programs.require_memory(
-        f"keeping {len(labels['seed']):,} runs", 2 * results * len(labels["seed"]), "fewer runs or steps"
-    )
+def _members_that_fit(member: Pure, total: int) -> int:
+    """Judges a member's memory by the largest operation of its traced program, which costs no compilation."""
+    results = _bytes(member.jaxpr.outvars)
+    programs.require_memory(f"keeping {total:,} runs", 2 * results * total, "fewer runs or steps")
     room = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else programs.available_memory() // 2
-    return max(1, room // (results + 4 * _largest(traced.jaxpr)))
+    return max(1, room // (results + 4 * max(_bytes(equation.outvars) for equation in member.equations())))
 
 
-def _largest(jaxpr: Any) -> int:
-    """Returns the most bytes that one operation produces."""
-    own = (sum(map(_bytes, equation.outvars)) for equation in jaxpr.eqns)
-    return max(itertools.chain(own, map(_largest, subjaxprs(jaxpr))), default=0)
-
-
-def _bytes(variable: Any) -> int:
-    return variable.aval.size * variable.aval.dtype.itemsize if hasattr(variable.aval, "size") else 0
+def _bytes(variables: Any) -> int:
+    return sum(variable.aval.size * variable.aval.dtype.itemsize for variable in variables)

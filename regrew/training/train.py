@@ -1,6 +1,5 @@
 """`train`: the loop that runs any method."""
 
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from regrew.core import checks, programs
+from regrew.core import checks, host, programs
 from regrew.core.control import hoist
 from regrew.core.params import as_params
 from regrew.core.reports import Status
@@ -73,7 +72,9 @@ def train(
     if checkpoint is not None or callback is not None:
         raise ValueError("checkpoint and callback need train to be called eagerly, not inside jit, vmap or grad")
     advance, constants = hoist(recipe.advance, start, key)
-    end, rows = loop.scan(functools.partial(advance, constants), start, key, steps, bars.traced(progress, steps))
+    if advance.holds_host_state:
+        key, _ = host.refuse_vmap((key, (start.params, constants)))
+    end, rows = loop.scan(advance, constants, start, key, steps, bars.traced(progress, steps))
     return loop.finished(end, history.joined([earlier, rows], jnp))
 
 

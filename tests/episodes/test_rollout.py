@@ -53,7 +53,7 @@ def test_the_tuned_gradient_is_the_textbook_one():
     problem = rg.episodes("CartPole-v1", network, discount=0.95, horizon=100)
     params, estimator = problem.init(KEY), rg.score_function(problem, 70, baseline=False)
     x = rg.draw(problem, params, KEY, 70).x
-    assert x.length.sum() > 2 * live.chunk_size()
+    assert x.length.sum() > 2 * live.chunk_size(70 * 100)
 
     def textbook(weights):
         log_probs = jnp.take_along_axis(
