@@ -1,8 +1,10 @@
 """The method that we recommend, put together from the library's own pieces."""
 
 import functools
+import math
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
 from regrew.constraints import lagrangian
@@ -108,12 +110,10 @@ def _on_whole_samples(
     batch = f"{problem.lanes(size).size} {noun}"
 
     if limit is None and problem.has_score_term and not isinstance(kind, FiniteSum):
-        # A shortened step could leave a set that is not convex.
-        radius = _RADIUS if regularizer is None or regularizer.convex else None
 
         def make(rate: Scalar) -> Method:
             optimizer = proximal(regularizer, rate, optax.adam)
-            return reuse(problem, size, optimizer, steps=steps, clip=_CLIP, radius=radius)
+            return reuse(problem, size, optimizer, steps=steps, clip=_CLIP, radius=_radius(regularizer))
 
         method = paced(make, 1e-2 / steps, divergence=optax.constant_schedule(_DIVERGENCE))
         return (
@@ -121,10 +121,20 @@ def _on_whole_samples(
             f"{batch}, {steps} proximal Adam step{'s' * (steps > 1)} on each batch, in a trust region",
         )
 
+    most = math.inf if limit is None else 0.03  # θ must not outrun the multiplier
     first = estimator(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=estimator)
-    method = paced(lambda rate: optax.chain(first, proximal(regularizer, rate, optax.adam)), 1e-2)
+    method = paced(lambda rate: optax.chain(first, proximal(regularizer, rate, optax.adam)), 1e-2, most=most)
     name = estimator.__name__.strip("_") + (" with a Lagrange multiplier" if limit is not None else "")
     return method, f"{name} on {batch}, then proximal Adam"
+
+
+def _radius(regularizer: Regularizer | None) -> Any:
+    """A shortened step would stay outside a set that it starts outside of, and could leave one that is not convex."""
+    if regularizer is None:
+        return _RADIUS
+    if not regularizer.convex:
+        return None
+    return lambda params: jnp.where(jnp.isfinite(regularizer.value(params)), _RADIUS, jnp.inf)
 
 
 def _with_fading_bias(problem: BaseProblem, kind: Episodes) -> BaseProblem:

@@ -37,7 +37,9 @@ class Program:
 def build(pure: Callable[..., Tree], constants: list[Any], *args: Tree) -> Program:
     """Compiles `pure(constants, *args)`, unless the same program has been compiled before."""
     constants = jax.device_put(constants)
-    function = jax.jit(pure, keep_unused=True)
+    # On a CPU, LLVM's higher levels take half as long again to compile, and make these kernels no faster.
+    options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
+    function = jax.jit(pure, keep_unused=True, compiler_options=options)
     lowered = function.lower(constants, *args)
     text = lowered.as_text()
     digest = hashlib.sha256(text.encode()).hexdigest()

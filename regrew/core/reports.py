@@ -19,6 +19,9 @@ class Status(enum.IntEnum):
     INTERRUPTED = 2
     NOT_FINITE = 3
     HOST_ERROR = 4
+    UNSOLVED = 5
+    DIVERGING = 6
+    NEGATIVE_LOSS = 7
 
     @property
     def message(self) -> str:
@@ -32,6 +35,12 @@ _MESSAGES = {
     Status.NOT_FINITE: "the reward, the gradient or the parameters became NaN or infinite. "
     "Lower the learning rate, or check the reward and the log-probability",
     Status.HOST_ERROR: "a Python function called from the loop failed",
+    Status.UNSOLVED: "the loss on a batch has no minimum that Newton's method could find. It must be smooth and "
+    "bounded below; otherwise use rg.performative.proximal_gradient",
+    Status.DIVERGING: "repeated risk minimization diverges or cycles, since the data responds too strongly. "
+    "rg.performative.proximal_gradient with a small learning rate can still reach the stable point",
+    Status.NEGATIVE_LOSS: "a sample's loss was negative, and clipped_gradient needs one that never is. Subtract "
+    "a lower bound from the loss, or use rg.performative.proximal_gradient",
 }
 
 

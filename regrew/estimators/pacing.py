@@ -1,5 +1,6 @@
 """A learning rate that sets itself."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,12 +40,13 @@ def paced(
     *,
     divergence: optax.Schedule | None = None,
     ceiling: optax.Schedule | None = None,
+    most: float = math.inf,
 ) -> Method:
     """Runs `make(rate)`, steering the rate by rules that need neither the reward's scale nor the run's length.
 
     With `divergence`, the rate follows whatever holds the method's "divergence" metric at that schedule. It
     stays under a ceiling, which is the given schedule or else is learned by comparing θ's moves over
-    successive windows of steps: it rises while they agree, and falls about as 1/t once they undo each other.
+    successive windows of steps: it rises while they agree, up to `most`, and falls about as 1/t once they undo each other.
     """
 
     def init(params: Params) -> State:
@@ -59,7 +61,7 @@ def paced(
             state = _compared(state, jax.lax.stop_gradient(trained(as_params(params))))
         else:
             state = state._replace(ceiling=jnp.float32(ceiling(state.count)))
-        following = state.ceiling
+        following = jnp.minimum(state.ceiling, most)
         if divergence is not None:
             found = jax.lax.stop_gradient(reports.merged(inner).metrics["divergence"])
             factor = jnp.fmax(jnp.minimum((divergence(state.count) / jnp.abs(found)) ** 0.25, 1.2), 0.5)
@@ -74,7 +76,8 @@ def _compared(state: State, point: Params) -> State:
     assert state.window is not None
     first, start, previous = state.window
     length, move = 10 + first // 8, optax.tree.sub(point, start)
-    agreement = _cosine(move, previous) - 0.1 - _MOMENTUM_STEPS / length
+    # Unrelated moves make the rate fall as 1/√t.
+    agreement = _cosine(move, previous) - 1 / 6 - _MOMENTUM_STEPS / length
     factor = ((first + length) / jnp.maximum(first, length)) ** (3 * agreement)
     ceiling = (jnp.minimum(state.ceiling, 2 * state.rate) * factor).astype(jnp.float32)
     ended = state._replace(window=Window(state.count, point, move), ceiling=ceiling)

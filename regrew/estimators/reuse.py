@@ -1,5 +1,6 @@
 """Several optimizer steps on one batch, within a trust region."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -31,7 +32,7 @@ def reuse(
     steps: int = 4,
     minibatches: int = 1,
     clip: Scalar | None = None,
-    radius: Scalar | None = None,
+    radius: Scalar | Callable[[Params], Scalar] | None = None,
 ) -> Method:
     """Draws one batch and takes `steps` steps of `optimizer` on its surrogate: a whole method.
 
@@ -46,13 +47,14 @@ def reuse(
         steps: Steps for each batch.
         minibatches: The parts that segments are split into, one for each step in turn.
         clip: Give no credit for moving a probability ratio further than this from 1, as PPO does.
-        radius: A trust region: the whole move is shortened until its divergence is at most this.
+        radius: A trust region: the whole move is shortened until its divergence is at most this. It may
+            be a function of the parameters.
     """
     lanes = checked(problem, "batch_size", batch_size)
     require_score_term(problem, "reuse")
     steps, minibatches = checks.count("steps", steps), checks.count("minibatches", minibatches)
     for name, value in {"clip": clip, "radius": radius}.items():
-        if value is not None:
+        if value is not None and not callable(value):
             checks.positive(name, value)
     inner, weighting = optax.with_extra_args_support(optimizer), Weighting(local=True, clip=clip)
 
@@ -78,7 +80,10 @@ def reuse(
 
         (target, optimizer), _ = jax.lax.scan(descend, (params, state.optimizer), jnp.arange(steps))
         move = jax.tree.map(_short_of, target, params)
-        proposed, scale = _within(radius, lambda scale: divergence(_scaled(scale, jax.lax.stop_gradient(move))))
+        proposed, scale = _within(
+            radius(params) if callable(radius) else radius,
+            lambda scale: divergence(_scaled(scale, jax.lax.stop_gradient(move))),
+        )
         report = base.checked(report.with_metrics(divergence=proposed), ())
         return _scaled(scale, move), State(memory, optimizer, report.after(state.report))
 

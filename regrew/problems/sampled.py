@@ -53,6 +53,7 @@ class Problem(base.BaseProblem):
 
     data: Rows | None = None
     samples_per_input = 1
+    only_rows_are_random = False  # so that a batch of all rows is exact
 
     def __init__(
         self,

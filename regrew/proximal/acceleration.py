@@ -21,7 +21,9 @@ class FistaState(NamedTuple):
     report: Report
 
 
-def fista(regularizer: Regularizer | None, learning_rate: Rate, *, restart: bool = True) -> Method:
+def fista(
+    regularizer: Regularizer | None, learning_rate: Rate, *, restart: bool = True, momentum: Rate | None = None
+) -> Method:
     """Returns Beck and Teboulle's accelerated proximal gradient method, for exact or low-noise gradients.
 
         x⁺ = prox_ηG(y − ηg),   t⁺ = (1 + √(1 + 4t²)) / 2,   y⁺ = x⁺ + (t − 1)/t⁺ · (x⁺ − x)
@@ -34,6 +36,7 @@ def fista(regularizer: Regularizer | None, learning_rate: Rate, *, restart: bool
         learning_rate: η, at most 1/L for a loss whose gradient is L-Lipschitz.
         restart: Whether to reset t to 1 when the step opposes the momentum, ⟨y − x⁺, x⁺ − x⟩ > 0. That gives
             linear convergence on a strongly convex problem.
+        momentum: A number or a schedule, to use in place of (t − 1)/t⁺.
     """
     regularizer, learning_rate = shared.checked(regularizer, learning_rate)
 
@@ -47,11 +50,12 @@ def fista(regularizer: Regularizer | None, learning_rate: Rate, *, restart: bool
         steps = same_step(shared.rate_at(learning_rate, state.taken), ahead)
         moved = each(lambda y, g, step: y - step * g, ahead, flatten(gradient), steps)
         new = regularizer.bind(params).prox(moved, steps)
-        momentum, inertia = optax.tree.sub(new, old), state.inertia
+        velocity, inertia = optax.tree.sub(new, old), state.inertia
         if restart:
-            inertia = jnp.where(jnp.greater(optax.tree.vdot(optax.tree.sub(ahead, new), momentum), 0), 1, inertia)
+            inertia = jnp.where(jnp.greater(optax.tree.vdot(optax.tree.sub(ahead, new), velocity), 0), 1, inertia)
         following = (1 + jnp.sqrt(1 + 4 * inertia**2)) / 2
-        moves = each(lambda x, v, y: x + (inertia - 1) / following * v - y, new, momentum, ahead)
+        beta = (inertia - 1) / following if momentum is None else shared.rate_at(momentum, state.taken)
+        moves = each(lambda x, v, y: x + beta * v - y, new, velocity, ahead)
         report = Report(solution=replace(params, new))
         state = shared.like(state, FistaState(optax.safe_increment(state.taken), following, report))
         return shared.as_updates(replace(gradient, moves), params), state

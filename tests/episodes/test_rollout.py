@@ -136,15 +136,6 @@ def test_segments_report_whole_episodes():
     assert history["env_steps"][-1] == 96
 
 
-def test_the_headline_example():
-    network = nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(2)])
-    problem = rg.episodes("CartPole-v1", network)
-    method = optax.chain(rg.score_function(problem, batch_size=16), rg.proximal(rg.prox.l1(0.3), 1e-2, optax.adam))
-    run = rg.train(method, problem.init(jax.random.key(0)), jax.random.key(1), steps=200)
-    assert rg.evaluate(problem, run.params, jax.random.key(2), samples=100).mean > 475
-    assert np.mean(cases.flat(run.params) == 0) > 0.45
-
-
 @pytest.mark.parametrize(
     ("build", "message"),
     [

@@ -28,18 +28,18 @@ def test_value_and_score_function(make):
 @pytest.mark.parametrize("make", cases.ALL)
 def test_page_follows_a_path_without_refreshing(make):
     case = make()
-    path = [shifted(case.params, amount) for amount in (-0.3, -0.15, 0.0)]
-    draws = ascents(rg.page(case.problem, 64, 64, 0.0), *path, repeats=2000)
+    path = [shifted(case.params, amount) for amount in (-0.14, -0.07, 0.0)]
+    draws = ascents(rg.page(case.problem, 128, 128, 0.0), *path, repeats=2000)
     assert standard_errors(draws, case.gradient) < 4.5
-    assert standard_errors(draws, 1.15 * np.array(case.gradient)) > 4.5
+    assert standard_errors(draws, 1.1 * np.array(case.gradient)) > 4.5
 
 
-@pytest.mark.parametrize("make", [cases.moving_target, cases.four_steps])
+@pytest.mark.parametrize("make", [cases.moving_target, pytest.param(cases.four_steps, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("estimator", [rg.svrpg, rg.srvr_pg, rg.storm, rg.hessian_aided])
 def test_relatives_follow_a_path(make, estimator):
     case = make()
-    path = [shifted(case.params, amount) for amount in (-0.6, -0.3, 0.0)]
-    draws = ascents(estimator(case.problem, 128, 32), *path, repeats=2000)
+    path = [shifted(case.params, amount) for amount in (-0.3, -0.15, 0.0)]
+    draws = ascents(estimator(case.problem, 256, 64), *path, repeats=2000)
     assert standard_errors(draws, case.gradient) < 4.5
     assert standard_errors(draws, 1.1 * np.array(case.gradient)) > 4.5
 

@@ -99,6 +99,7 @@ print(*t.np.asarray(t.rg.train(method, params, t.KEY, 5, checkpoint=sys.argv[3])
 """
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"

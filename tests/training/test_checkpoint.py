@@ -132,11 +132,12 @@ t.rg.train(t.METHOD, t.START, t.KEY, 10**7, checkpoint=sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_kill_nine_during_saves(tmp_path):
     """The worker saves without a pause, so each kill lands in or next to a save."""
     here = pathlib.Path(__file__).parent
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (here, here.parent)))}
-    for delay in np.random.default_rng(0).uniform(0, 0.3, 2):
+    for delay in np.random.default_rng(0).uniform(0, 0.3, 4):
         known = storage.saves(tmp_path)
         with subprocess.Popen([sys.executable, "-c", WORKER, tmp_path], env=environment) as worker:
             while storage.saves(tmp_path) == known:

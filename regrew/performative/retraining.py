@@ -1,0 +1,114 @@
+"""Methods for the stable point that minimize the loss on each batch (Perdomo et al., 2020)."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from regrew.constraints import minimize
+from regrew.core.control import anywhere
+from regrew.core.reports import Report, Status
+from regrew.core.types import Array, Method, Params
+from regrew.performative.deployment import Losses, deploying
+from regrew.problems.base import BaseProblem
+from regrew.prox import Regularizer
+from regrew.prox.leaves import flatten
+from regrew.proximal import updates as shared
+from regrew.proximal.updates import Rate
+
+_PATIENCE = 10  # rounds without progress before a verdict
+_STANDARD_ERRORS = 20  # a slowly fading oscillation amplifies the noise many times
+_GROUPS = 16
+
+
+def retrained(loss: Callable[[Params], Array], regularizer: Regularizer | None, params: Params) -> tuple[Params, Array]:
+    """Returns the updates that take `params` to argmin loss + G, and a status."""
+    solution = minimize(loss, params, regularizer=regularizer)
+    bound = shared.checked(regularizer, 1.0)[0].bind(params)
+    updates = shared.updates_to(flatten(solution.x), params, bound, params)
+    return updates, ~solution.success * jnp.int32(Status.UNSOLVED)
+
+
+class _Stepped(NamedTuple):
+    count: Array
+    report: Report
+
+
+def proximal_point(
+    problem: BaseProblem,
+    regularizer: Regularizer | None = None,
+    *,
+    learning_rate: Rate,
+    batch_size: int,
+    deploy_every: int = 1,
+) -> Method:
+    """θ⁺ = argmin ℓ(θ⁺, z) + G(θ⁺) + ‖θ⁺ − θ‖²/2η, z ~ D(θ). Options are as for `proximal_gradient`."""
+    _, learning_rate = shared.checked(regularizer, learning_rate)
+
+    def respond(losses: Losses, state: _Stepped, params: Params) -> tuple[Params, _Stepped]:
+        rate = shared.rate_at(learning_rate, state.count)
+
+        def loss(point: Params) -> Array:  # multiplied through by η, which a warm-up makes 0
+            return rate * losses(point).sum() + optax.tree.norm(optax.tree.sub(point, params), squared=True) / 2
+
+        updates, status = retrained(loss, regularizer and rate * regularizer, params)
+        return updates, _Stepped(state.count + 1, Report(status=status))
+
+    start = _Stepped(jnp.int32(0), Report(status=jnp.int32(Status.OK)))
+    return deploying(problem, batch_size, deploy_every, lambda _: start, respond)
+
+
+class _Watch(NamedTuple):
+    move: Params  # the last round's
+    shortest: Array
+    stalled: Array  # rounds in a row that turned, and were no shorter than the shortest
+    growing: Array  # rounds in a row that were longer than the one before
+    report: Report
+
+
+def repeated_risk_minimization(
+    problem: BaseProblem, regularizer: Regularizer | None = None, *, batch_size: int
+) -> Method:
+    """θ⁺ = argmin E_{z~D(θ)} ℓ(θ⁺, z) + G(θ⁺), on `batch_size` samples. One step is one round.
+
+    The history gains "move", ‖θ⁺ − θ‖, and "contraction", its ratio to the move before. A run whose moves grow,
+    or cycle far above the sampling noise, ends with `Status.DIVERGING`.
+    """
+    shared.checked(regularizer, 1.0)
+    exact = getattr(problem, "only_rows_are_random", False) and batch_size % problem.data.size == 0  # pyright: ignore
+
+    def init(params: Params) -> _Watch:
+        report = Report({"move": jnp.zeros(()), "contraction": jnp.zeros(())}, status=jnp.int32(Status.OK))
+        return _Watch(optax.tree.zeros_like(params), jnp.full((), jnp.inf, float), jnp.int32(0), jnp.int32(0), report)
+
+    def respond(losses: Losses, state: _Watch, params: Params) -> tuple[Params, _Watch]:
+        move, status = retrained(lambda point: losses(point).sum(), regularizer, params)
+        length, before = optax.tree.norm(move).astype(float), state.report.metrics["move"]
+        visible = length > 1e-3 * optax.tree.norm(params)  # above the inner solver's tolerance
+        turned = optax.tree.vdot(move, state.move) < 0.9 * length * before
+        stalled = jnp.where(visible & turned & (length > 0.999 * state.shortest), state.stalled + 1, 0)
+        growing = jnp.where(visible & (length > 1.05 * before), state.growing + 1, 0)
+
+        suspect = stalled >= _PATIENCE
+        cycling = suspect
+        if not exact:
+            cycling &= jax.lax.cond(anywhere(suspect), lambda: _above_noise(losses, params, move), lambda: False)
+        status = jnp.where(cycling | (growing > _PATIENCE), Status.DIVERGING, status).astype(jnp.int32)
+        report = Report({"move": length, "contraction": length / jnp.where(before > 0, before, jnp.nan)}, status=status)
+        return move, _Watch(move, jnp.minimum(state.shortest, length), jnp.where(suspect, 0, stalled), growing, report)
+
+    return deploying(problem, batch_size, 1, init, respond)
+
+
+def _above_noise(losses: Losses, params: Params, move: Params) -> Array:
+    """Says whether the move changes the gradient by far more than the gradient's standard error."""
+    shares, before = jax.vjp(losses, params)
+    _, after = jax.vjp(losses, optax.tree.add(params, move))
+    groups = min(_GROUPS, len(shares))
+    members = jnp.arange(len(shares)) % groups == jnp.arange(groups)[:, None]
+    parts = jax.lax.map(after, (members / members.mean(1, keepdims=True)).astype(shares.dtype))
+    variance = optax.tree.sum(jax.tree.map(lambda leaf: leaf.var(0, ddof=1), parts)) / groups
+    change = optax.tree.sub(before(jnp.ones_like(shares)), after(jnp.ones_like(shares)))
+    return optax.tree.norm(change, squared=True) > _STANDARD_ERRORS**2 * variance

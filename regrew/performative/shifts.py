@@ -1,0 +1,126 @@
+"""Performative problems: from a sampler, or from a data set and the way that it responds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrew.core import checks
+from regrew.core.types import Array, Key, Params, Scalar, Tree
+from regrew.problems.data import Rows
+from regrew.problems.sampled import Function, Problem, conditional
+
+Loss = Callable[[Params, Tree], Scalar]
+
+
+def problem(sample: Function, loss: Loss, log_prob: Function | None = None) -> Problem:
+    """Returns the `Problem` with z = `sample(params, key)` and the reward −`loss(params, z)`.
+
+    `log_prob(params, z)` is needed only to find the optimum by `score_function` or `page`.
+
+    >>> import jax, regrew as rg
+    >>> prices = rg.performative.problem(lambda t, key: 1 + t / 4, lambda t, z: t**2 / 2 - t * z)
+    >>> method = rg.performative.repeated_risk_minimization(prices, batch_size=1)
+    >>> print(f"{rg.train(method, 0.0, jax.random.key(0), 20).params:.3f}")
+    1.333
+    """
+    return Problem(sample, log_prob, _reward(loss))
+
+
+def strategic(
+    loss: Loss,
+    data: Any,
+    utility: Callable[[Params, Array], Scalar],
+    sensitivity: Any,
+    *,
+    column: Any = 0,
+    iterations: int = 20,
+) -> Problem:
+    """Each row's features x move to their best response, argmax utility(θ, x′) − Σ (x′ − x)² / 2ε.
+
+    Args:
+        loss: `(params, row) -> scalar`.
+        data: A tuple or dict of columns.
+        utility: What a person gains by showing those features, such as the classifier's score.
+        sensitivity: ε, or one for each feature; 0 for a feature that cannot be changed.
+        column: Where the features are in `data`.
+        iterations: Of x′ ← x + ε∇utility(x′), which converges if ε times the utility's curvature is below 1.
+            One is exact for a linear utility.
+    """
+    checks.non_negative("sensitivity", sensitivity)
+    sensitivity, iterations = checks.floating(sensitivity), checks.count("iterations", iterations)
+
+    def respond(params: Params, x: Array) -> Array:
+        slope = jax.grad(lambda x: checks.scalar("utility", utility(params, x)))
+        moved = x
+        for _ in range(iterations):  # written out, so that a linear utility's repeats compile to one
+            moved = x + sensitivity * slope(moved)
+        return moved
+
+    return _shifted(loss, data, column, respond)
+
+
+def location_scale(
+    loss: Loss,
+    data: Any,
+    location: Callable[[Params], Any] | None = None,
+    scale: Callable[[Params], Any] | None = None,
+    *,
+    column: Any = 0,
+) -> Problem:
+    """Each row's `column`, x, becomes location(θ) + scale(θ)·x, entry by entry."""
+
+    def shift(params: Params, x: Array) -> Array:
+        return (0 if location is None else location(params)) + (1 if scale is None else scale(params)) * x
+
+    return _shifted(loss, data, column, shift)
+
+
+def reweighted(loss: Loss, data: Any, groups: Any, log_weights: Callable[[Params], Array]) -> Problem:
+    """Groups come and go: a row of group g is drawn with probability proportional to exp(log_weights(θ)[g]).
+
+    `groups` numbers each row's group from 0. This shift has a log-probability, so every estimator applies.
+    """
+    rows, groups = Rows(data), np.asarray(groups)
+    if groups.shape != (rows.size,):
+        raise ValueError(f"groups must have one entry for each of the {rows.size} rows; got shape {groups.shape}")
+    checks.require("groups", groups, lambda g: (g >= 0) & (g % 1 == 0), "whole numbers from 0")
+    sizes, order = np.bincount(groups.astype(int)), jnp.asarray(np.argsort(groups, kind="stable"))
+    ends, sizes = jnp.asarray(np.cumsum(sizes)), jnp.asarray(sizes)
+
+    def shares(params: Params) -> Array:
+        weights = checks.floating(log_weights(params))
+        if weights.shape != sizes.shape:
+            raise ValueError(f"log_weights must return one for each of {len(sizes)} groups; got shape {weights.shape}")
+        return jax.nn.log_softmax(weights + jnp.log(sizes))
+
+    def sample(params: Params, key: Key) -> tuple[Array, Tree]:
+        group_key, row_key = jax.random.split(key)
+        group = jax.random.categorical(group_key, shares(params))
+        index = order[jax.random.randint(row_key, (), ends[group] - sizes[group], ends[group])]
+        return group, jax.tree.map(lambda column: column[index], rows.columns)
+
+    def log_prob(params: Params, z: tuple[Array, Tree]) -> Array:
+        return shares(params)[z[0]] - jnp.log(sizes[z[0]])
+
+    return problem(sample, lambda params, z: loss(params, z[1]), log_prob).replace(differentiable=False)
+
+
+def _reward(loss: Loss) -> Function:
+    if not callable(loss):
+        raise TypeError(f"loss must be a function of (params, z); got {loss!r}")
+    return lambda params, z, *_row: -checks.scalar("loss", loss(params, z))
+
+
+def _shifted(loss: Loss, data: Any, column: Any, shift: Callable[[Params, Array], Array]) -> Problem:
+    def sample(params: Params, _key: Key, row: Any) -> Tree:
+        if not isinstance(row, dict | tuple | list):
+            return shift(params, checks.floating(row))
+        entries = row if isinstance(row, dict) else dict(enumerate(row))
+        checks.one_of("column", column, list(entries))
+        entries = entries | {column: shift(params, checks.floating(row[column]))}
+        return entries if isinstance(row, dict) else tuple(entries.values())
+
+    return conditional(data, sample, None, _reward(loss)).replace(only_rows_are_random=True)

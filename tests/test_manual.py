@@ -1,0 +1,69 @@
+"""The manual's examples and the notebooks run, the reference is whole, and layers import downward."""
+
+import ast
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+import regrew as rg
+
+ROOT = pathlib.Path(__file__).parents[1]
+LAYERS = [
+    ["core"],
+    ["spaces", "distributions", "problems", "prox", "mdp"],
+    ["estimators", "proximal", "episodes"],
+    ["training", "diagnostics"],
+    ["plot", "constraints", "qreps"],
+    ["performative", "auto"],
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    text = page.read_text(encoding="utf-8")
+    for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": __name__})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_runs(path, tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=1200)
+    assert any(cell.get("outputs") for cell in notebook.cells)
+
+
+def test_the_reference_lists_every_public_name():
+    reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert [name for name in rg.__all__ if not re.search(rf"`rg\.{name}\b", reference)] == []
+
+
+def test_layers_import_downward():
+    height = {name: level for level, names in enumerate(LAYERS) for name in names}
+    for path in set(ROOT.glob("regrew/**/*.py")) - {ROOT / "regrew/__init__.py"}:
+        own = path.relative_to(ROOT / "regrew").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "regrew":
+                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    assert height[name] <= height[own], f"{path} imports {name}"
+
+
+def test_importing_needs_no_optional_package():
+    optional = {"flax", "gymnax", "gymnasium", "orbax", "matplotlib", "pandas"}
+    code = f"import sys, regrew; sys.exit(sorted({optional} & set(sys.modules)) or None)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_missing_package_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gymnax", None)
+    with pytest.raises(ModuleNotFoundError, match=r"\[envs\]"):
+        rg.episodes("CartPole-v1")
