@@ -50,7 +50,7 @@ def advantages(rewards):
     return (rewards - rewards.mean(-1, keepdims=True)) * (rewards.shape[-1] / (rewards.shape[-1] - 1))
 
 
-def fine_tune(steps):
+def fine_tune(steps, merged):
     job = example("fine_tune")
 
     def loss(params, key):
@@ -63,13 +63,22 @@ def fine_tune(steps):
         own, first = (
             jax.vmap(lambda t, p, w=w: job.answers(w, p).log_prob(t))(tokens, prompts) for w in (params, job.reference)
         )
-        rewards = scores - job.BETA * (own - first)
+        rewards = (
+            scores - job.BETA * (own - first)
+            if merged
+            else scores + jax.vmap(job.penalty, (None, 0, 0))(params, tokens, prompts)
+        )
         return -(
             own * jax.lax.stop_gradient(advantages(rewards.reshape(3, 32)).ravel()) + rewards
         ).mean(), rewards.mean()
 
     return against(
-        "fine-tuning", "by hand", with_adam(job.problem, 3), job.reference, steps, by_hand(loss, job.reference, steps)
+        "fine-tuning",
+        "by hand" + ", with one pass for the reward and log π" * merged,
+        with_adam(job.problem, 3),
+        job.reference,
+        steps,
+        by_hand(loss, job.reference, steps),
     )
 
 
@@ -145,7 +154,7 @@ def digits(steps):
 
 def steps():
     many = harness.sized(smoke=10, cpu=2000)
-    yield from (fine_tune(many // 10), max_cut(many), logistic(many), digits(many))
+    yield from (fine_tune(many // 10, False), fine_tune(many // 10, True), max_cut(many), logistic(many), digits(many))
     yield max_cut(many // 2, lambda sides: sides.sum(1, dtype=np.float32))
 
 
@@ -198,13 +207,13 @@ def regression():
             params, state = update(params, state, data)
             yield params
 
-    method = job.method(*data, strength, 2.0, 1000)
+    method = job.method(*data, strength, 5.0)
     runs = [rg.train(method, start, KEY, 25)]
-    for _ in range(40):
+    for _ in range(30):
         runs.append(rg.train(method, runs[-1], KEY, 25))
     ours, theirs = (
         [objective(run.params) for run in runs],
-        list(map(objective, jaxopt_iterates(harness.sized(smoke=300, cpu=100)))),
+        list(map(objective, jaxopt_iterates(harness.sized(smoke=300, cpu=60)))),
     )
     goal = min(*ours, *theirs) + 1e-6
     steps, iterations = (1 + next(i for i, value in enumerate(values) if value <= goal) for values in (ours, theirs))

@@ -263,8 +263,11 @@ def adam():
     def stepper(method, params, gradient):
         @functools.partial(jax.jit, donate_argnums=0)
         def step(carry, gradient):
-            updates, state = method.update(gradient, carry[1], carry[0])
-            return optax.apply_updates(carry[0], updates), state
+            def one(count, carry):
+                updates, state = method.update(optax.tree.scale(1 + count % 2, gradient), carry[1], carry[0])
+                return optax.apply_updates(carry[0], updates), state
+
+            return jax.lax.fori_loop(0, 20, one, carry)  # inside a compiled loop, as `train` runs it
 
         carry = [jax.tree.map(jnp.copy, (params, method.init(params)))]
 
@@ -281,7 +284,7 @@ def adam():
         methods = [optax.adam(1e-3), *(rg.proximal(g, 1e-3, optax.adam) for g in regularizers.values())]
         alone, *costs = harness.side_by_side(*(stepper(m, params, gradient) for m in methods), budget=0.3)
         for name, cost in zip(regularizers, costs, strict=True):
-            yield harness.row(f"Adam with {name}, width {width}", "optax.adam", cost, alone)
+            yield harness.row(f"20 steps of Adam with {name}, width {width}", "optax.adam", cost, alone)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ def loss(params, row):
     return optax.sigmoid_binary_cross_entropy(features @ params["weights"] + params["bias"], label)
 
 
-def method(features, labels, strength, rate, small_batch_size):
+def method(features, labels, strength, rate, small_batch_size=None):
     estimator = rg.page(rg.finite_sum(loss, (features, labels)), len(labels), small_batch_size)
     return optax.chain(estimator, rg.proximal(rg.prox.l1(strength).on("weights"), rate))
 

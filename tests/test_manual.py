@@ -42,6 +42,19 @@ def test_a_notebook_runs(path, tmp_path):
     assert any(cell.get("outputs") for cell in notebook.cells)
 
 
+@pytest.mark.slow
+def test_the_manuals_adapter_runs_a_pgx_game():
+    import jax
+    import pgx
+
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/episodes.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec(next(block for block in blocks if "from_pgx" in block), names := {"rg": rg})
+    problem, key = rg.episodes(names["from_pgx"](pgx.make("2048"), horizon=30)), jax.random.key(0)
+    x = rg.draw(problem, rg.train(rg.auto(problem, batch_size=8), problem.init(key), key, 2).params, key, 8).x
+    assert jax.numpy.take_along_axis(x.observation["action_mask"], x.action[..., None], -1)[x.mask].all()
+    assert (x.reward.sum(1) > 50).all()
+
+
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     assert [name for name in rg.__all__ if not re.search(rf"`rg\.{name}\b", reference)] == []

@@ -40,20 +40,20 @@ class Pure:
         results = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(args))  # pyright: ignore
         return jax.tree.structure(self.shapes).unflatten(results)
 
-    def equations(self) -> Iterator[core.JaxprEqn]:
-        """Yields every operation, those inside loops and branches too."""
-        pending = [self.jaxpr]
-        while pending:
-            yield from (jaxpr := pending.pop()).eqns
-            pending.extend(core.subjaxprs(jaxpr))
-
     @property
     def calls_host(self) -> bool:
-        return any(equation.primitive.name.endswith(("callback", "print")) for equation in self.equations())
+        return any(equation.primitive.name.endswith(("callback", "print")) for equation in equations(self.jaxpr))
 
     @property
     def holds_host_state(self) -> bool:
-        return any(eqn.primitive.name == "io_callback" and eqn.params["ordered"] for eqn in self.equations())
+        return any(eqn.primitive.name == "io_callback" and eqn.params["ordered"] for eqn in equations(self.jaxpr))
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Yields every operation, those inside loops and branches too."""
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from equations(inner)
 
 
 def hoist(function: Callable[..., Tree], *args: Tree, numbers: bool = False) -> tuple[Pure, list[Any]]:
@@ -80,11 +80,11 @@ def _without_numbers(jaxpr: core.Jaxpr, constants: list[Any]) -> tuple[core.Jaxp
         values.append(np.asarray(atom.val, atom.aval.dtype))  # pyright: ignore
         return variables[-1]
 
-    equations = [
+    rewritten = [
         equation if equation.primitive.name == "pow" else equation.replace(invars=list(map(lifted, equation.invars)))
         for equation in jaxpr.eqns
     ]
-    return jaxpr.replace(constvars=variables, eqns=equations), values
+    return jaxpr.replace(constvars=variables, eqns=rewritten), values
 
 
 def one_by_one(function: Callable[[], Tree]) -> Tree:

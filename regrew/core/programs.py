@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks, host
-from regrew.core.control import hoist
+from regrew.core.control import equations, hoist
 from regrew.core.types import Tree
 
+_LONG_PROGRAM = 1000  # operations
 _MOST_SHARED = 32
 _shared: collections.OrderedDict[Hashable, Callable[..., Tree]] = collections.OrderedDict()
 _by_owner: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
@@ -37,8 +38,10 @@ class Program:
 def build(pure: Callable[..., Tree], constants: list[Any], *args: Tree) -> Program:
     """Compiles `pure(constants, *args)`, unless the same program has been compiled before."""
     constants = jax.device_put(constants)
-    # On a CPU, LLVM's higher levels take half as long again to compile, and make these kernels no faster.
-    options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
+    # A long program on a CPU compiles a third sooner at LLVM's first level, and its time goes to starting kernels.
+    traced = jax.jit(pure, keep_unused=True).trace(constants, *args).jaxpr.jaxpr
+    hurried = jax.default_backend() == "cpu" and sum(1 for _ in equations(traced)) > _LONG_PROGRAM
+    options = {"xla_backend_optimization_level": 1} if hurried else None
     function = jax.jit(pure, keep_unused=True, compiler_options=options)
     lowered = function.lower(constants, *args)
     text = lowered.as_text()

@@ -38,7 +38,7 @@ class Hosted(Simulator):
         self.actions = spaces.convert(self.action_space)
         if type(self.space).__name__ == "Discrete":
             self.observations = spaces.Discrete(self.space.n, int(self.space.start))
-        self.horizon = getattr(first.spec, "max_episode_steps", None)
+        self.horizon = _time_limit(first)
         self.shapes = _shapes(self.space)
         if self.make:
             weakref.finalize(self, _close, self.envs)
@@ -112,6 +112,15 @@ class Hosted(Simulator):
         if ended.any() and getattr(env.metadata.get("autoreset_mode"), "name", None) == "DISABLED":
             env.reset(options={"reset_mask": ended})
         return observations, np.stack([rewards, terminated, truncated])
+
+
+def _time_limit(env: Any) -> int | None:
+    if limit := getattr(env.spec, "max_episode_steps", None):
+        return limit
+    name, core = "_max_episode_steps", env.unwrapped  # what a TimeLimit wrapper has, with or without a spec
+    if hasattr(core, "call"):
+        return max(core.call(name)) if all(core.call("has_wrapper_attr", name)) else None
+    return env.get_wrapper_attr(name) if hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr(name) else None
 
 
 def _shapes(space: Any) -> Tree:

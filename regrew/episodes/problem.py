@@ -130,7 +130,7 @@ class Episodes(base.BaseProblem):
     def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
         steps = self.runner.episodes(params, lanes.keys(key))
         returns = jnp.tensordot(self.clock.weight(jnp.arange(len(steps.alive))), self.rewards(steps), 1)
-        rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), steps)
+        rows = jax.tree.map(lambda leaf: leaf[: self.clock.longest].swapaxes(0, 1), steps)
         x = Trajectories(rows.observation, rows.action, rows.reward, rows.alive, steps.alive.sum(0))
         cost = None if steps.cost is None else returns[:, 1:].reshape(steps.cost.shape[1:])
         return base.Samples(x, steps.log_prob.sum(0), returns[:, 0], cost, steps.reward.sum(0))

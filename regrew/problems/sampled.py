@@ -117,10 +117,8 @@ class Problem(base.BaseProblem):
         keys = keys[:, None] if repeats == 1 else jax.vmap(lambda key: jax.random.split(key, repeats))(keys)
         x = _each(lambda key, *row: self.sample(params, key, *row), keys, rows)
         if isinstance(self.score, HostScore):
-            flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), x)
-            repeated = jax.tree.map(lambda leaf: jnp.repeat(leaf, repeats, 0), rows)
             real = jnp.repeat(lanes.real(), repeats) if lanes.padded else None
-            return rows, x, self.score.of_batch((flat, *repeated), real).reshape(keys.shape)
+            return rows, x, self.score.of_batch(_flat(x, rows), real).reshape(keys.shape)
         if self.score is None:
             return rows, x, jnp.zeros(keys.shape, jnp.float32)
         return rows, x, _each(_scalar("score", self.score), x, rows)
@@ -153,8 +151,17 @@ class Problem(base.BaseProblem):
 
 
 def _each(function: Function, x: Tree, rows: tuple[Tree, ...]) -> Tree:
-    """Maps `function(x, *row)` over lanes and each lane's samples."""
-    return jax.vmap(lambda x, rows: jax.vmap(lambda x: function(x, *rows))(x))(x, rows)
+    """Maps `function(x, *row)` over lanes and each lane's samples, as one batch: nested maps run far slower."""
+    shape = jax.tree.leaves(x)[0].shape[:2]
+    results = jax.vmap(function)(*_flat(x, rows))
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), results)
+
+
+def _flat(x: Tree, rows: tuple[Tree, ...]) -> tuple[Tree, ...]:
+    """Returns the samples along one axis, each with its row."""
+    repeats = jax.tree.leaves(x)[0].shape[1]
+    rows = jax.tree.map(lambda leaf: jnp.repeat(leaf, repeats, 0), rows)
+    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), x), *rows
 
 
 def _scalar(name: str, function: Function, *first: Params) -> Function:

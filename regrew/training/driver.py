@@ -18,8 +18,7 @@ from regrew.training import progress as bars
 from regrew.training.checkpoint import Checkpoint
 from regrew.training.run import Position, Run, TrainingError
 
-_CHUNK_SECONDS = 0.2
-_CHUNK_BYTES = 2**17
+_CHUNK_BYTES = 2**18
 
 
 class Compiled(NamedTuple):
@@ -70,6 +69,7 @@ def drive(
     if folder is not None:
         position, earlier = folder.resume(earlier, last)
     done, status, size, pieces = int(position.steps), Status(int(position.status)), 1, [earlier]
+    started = time.perf_counter()
     catching = host.catching() if chunk.program.calls_host else contextlib.nullcontext([])
     with bars.bar(progress, steps, steps - (last - done)) as bar, catching as errors:
         try:
@@ -77,7 +77,7 @@ def drive(
                 began = time.perf_counter()
                 following, rows = chunk(position, key, min(size, last - done))
                 reached, code = int(following.steps), int(following.status)
-                size = _agreed(int(np.clip(size * _CHUNK_SECONDS / (time.perf_counter() - began), 1, chunk.capacity)))
+                size = _next_size(size, began, started, chunk.capacity)
                 rows = history.first_rows(rows, reached - done)
                 # One statement with no call in it, so that Ctrl-C cannot part the position from its history.
                 position, pieces, first, done = following, [*pieces, rows], done, reached
@@ -98,8 +98,11 @@ def drive(
     return _ended(position, done, status, history.joined(pieces), errors[0] if errors else None)
 
 
-def _agreed(size: int) -> int:
-    """Processes must take the same steps in each call, though their clocks differ."""
+def _next_size(size: int, began: float, started: float, capacity: int) -> int:
+    """Short calls keep a short run lively. Long ones spare a long run the cost of allocating its buffers anew."""
+    now = time.perf_counter()
+    size = int(np.clip(size * np.clip(now - started, 0.2, 3) / (now - began), 1, capacity))
+    # Processes must take the same steps in each call, though their clocks differ.
     return size if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(size)))
 
 

@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from regrew.core import checks, programs
-from regrew.core.control import Pure, hoist
+from regrew.core.control import Pure, equations, hoist
 from regrew.core.reports import Status
 from regrew.core.types import Array, Key, Method, Params
 from regrew.problems.sharded import Split
@@ -156,7 +156,7 @@ def _members_that_fit(member: Pure, total: int) -> int:
     results = _bytes(member.jaxpr.outvars)
     programs.require_memory(f"keeping {total:,} runs", 2 * results * total, "fewer runs or steps")
     room = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else programs.available_memory() // 2
-    return max(1, room // (results + 4 * max(_bytes(equation.outvars) for equation in member.equations())))
+    return max(1, room // (results + 4 * max(_bytes(equation.outvars) for equation in equations(member.jaxpr))))
 
 
 def _bytes(variables: Any) -> int:

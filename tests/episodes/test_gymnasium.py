@@ -60,6 +60,13 @@ def test_lanes_of_a_vector_end_apart(mode):
     assert rg.draw(problem, problem.init(KEY), KEY, 4).reward.tolist() == [1, 3, 1, 3]
 
 
+def test_a_time_limit_is_found_without_a_spec():
+    def limited():
+        return gymnasium.wrappers.TimeLimit(Three(), 2)
+
+    assert [rg.episodes(env).clock.horizon for env in (limited, SyncVectorEnv([limited]))] == [2, 2]
+
+
 def test_a_key_gives_the_same_episodes_from_an_instance_and_a_function():
     def lengths(env):
         problem = rg.episodes(env)
