@@ -57,8 +57,8 @@ class Model:
         return {"tranMatProbs": nested(self.matrix.data), "tranMatColumns": nested(self.matrix.indices)}
 
     def quantecon(self, epsilon, method, k=20):
-        program = self.program
-        return lambda: program.solve(method, epsilon=epsilon, max_iter=10**6, k=k).v
+        program, most = self.program, 250 if method == "pi" else 10**6  # policy iteration can cycle among ties
+        return lambda: program.solve(method, epsilon=epsilon, max_iter=most, k=k).v
 
     def mdpsolver(self, epsilon, algorithm, update="standard", parallel=True):
         model = mdpsolver.model()

@@ -1,6 +1,7 @@
 """Strategic logistic regression: retraining against scikit-learn, and the stochastic methods against NumPy."""
 
 import functools
+import warnings
 
 import harness
 import jax
@@ -118,4 +119,5 @@ def stochastic():
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", module="sklearn")  # it warns when a warm start is already the answer
     harness.run(retraining, stochastic)

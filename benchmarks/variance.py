@@ -186,11 +186,11 @@ def exact_goals():
 
 def correction():
     """A correction against a plain step of its small batch, alone and in a sweep of 8."""
-    problem = rg.episodes("CartPole-v1", nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(2)]))
+    cartpole = rg.episodes("CartPole-v1", nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(2)]))
     for name, problem, params in (
-        ("CartPole-v1", problem, problem.init(KEY)),
+        ("CartPole-v1", cartpole, cartpole.init(KEY)),
         ("Gaussian", hills(np.ones(32))[0], jnp.ones(32)),
-    ):  # noqa: B020
+    ):
         for keys in (KEY, jax.random.split(KEY, 8)):
 
             def call(estimator, params=params, keys=keys):

@@ -75,8 +75,8 @@ def _suits_segments(problem: BaseProblem) -> bool:
     return long and problem.env.restartable and problem.runner.policy.carry is None
 
 
-def _in_segments(problem: Any, lanes: int | None) -> tuple[Method, str]:
-    lanes = lanes or problem.env.capacity or 8
+def _in_segments(problem: Any, size: int | None) -> tuple[Method, str]:
+    lanes: int = size or problem.env.capacity or 8
     length = 2 * max(_SAMPLES // (2 * lanes), 16)
     problem = segments(problem, length, explore=True)
 

@@ -1,6 +1,6 @@
 """A check for the mistakes in a problem that give no error, only wrong gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -53,15 +53,7 @@ def check(problem: base.BaseProblem, params: Params, key: Key, samples: int = 10
     if found or not problem.has_score_term:
         return found
     for key in keys[2:]:
-        direction, length = optax.tree.random_like(key, trained(params)), 1e-3
-        for _ in range(12):  # toward a θ′ whose log-weights spread by about a half
-            moved = with_statistics(optax.tree.add_scale(trained(params), length, direction), statistics_of(params))
-            forward = log_weights(moved, batch)
-            finite = np.nan_to_num(forward, posinf=0, neginf=0)
-            size = np.inf if np.isnan(forward).any() else np.sqrt(np.mean(finite**2))
-            if 0.3 < size < 0.7 or np.isinf(forward).any():
-                break
-            length *= float(np.clip(0.5 / max(size, 1e-9), 0.3, 3))
+        moved, forward = _nearby(params, key, lambda moved: log_weights(moved, batch))
         if np.isnan(forward).any():
             continue  # θ′ left the parameters' domain
         if not forward.any():
@@ -71,6 +63,18 @@ def check(problem: base.BaseProblem, params: Params, key: Key, samples: int = 10
         if found:
             break
     return found
+
+
+def _nearby(params: Params, key: Key, log_weights: Callable[[Params], np.ndarray]) -> tuple[Params, np.ndarray]:
+    """Returns a θ′ in a random direction whose log-weights spread by about a half, and those."""
+    direction, length, tries = optax.tree.random_like(key, trained(params)), 1e-3, 12
+    while True:
+        moved = with_statistics(optax.tree.add_scale(trained(params), length, direction), statistics_of(params))
+        found, tries = log_weights(moved), tries - 1
+        size = np.inf if np.isnan(found).any() else np.sqrt(np.mean(found**2))
+        if 0.3 < size < 0.7 or np.isinf(found).any() or not tries:
+            return moved, found
+        length *= float(np.clip(0.5 / max(size, 1e-9), 0.3, 3))
 
 
 def _not_finite(ascent: Params, values: Array, log_weights: np.ndarray) -> Iterator[Finding]:

@@ -11,10 +11,10 @@ from regrew.core.types import Array, Key
 from regrew.distributions.base import Distribution, precise, static
 
 
-def _along_choices(operation: jnp.ufunc, values: Array) -> Array:
+def _along_choices(operation: Any, values: Array) -> Array:
     """Reduces the last axis. A short one is written out, so that it fuses with its neighbours."""
     if values.shape[-1] > 8:
-        return operation.reduce(values, -1)
+        return operation.reduce(values, axis=-1)
     return functools.reduce(operation, [values[..., index] for index in range(values.shape[-1])])
 
 

@@ -70,4 +70,4 @@ class Sequences:
             return tokens.at[position].set(choice.mode() if keys is None else choice.sample(keys[position]))
 
         tokens = jax.lax.fori_loop(0, self.length, extend, jnp.zeros(self.length, jnp.int32))
-        return tokens if self.end is None else jnp.where(self.mask(tokens), tokens, self.pad)
+        return tokens if self.pad is None else jnp.where(self.mask(tokens), tokens, self.pad)

@@ -19,7 +19,7 @@ def to_go(terms: Array, factors: Array) -> Array:
     return jax.lax.scan(back, jnp.zeros_like(terms[0]), (terms, factors.astype(terms.dtype)), reverse=True)[1]
 
 
-def differences(rewards: Array, values: Array, next_values: Array, discount: Any, terminated: Array) -> Array:
+def differences(rewards: Any, values: Array, next_values: Array, discount: Any, terminated: Array) -> Array:
     """Returns δ = r + γV(s′) − V(s). A terminal state is worth 0; a truncated one keeps its value."""
     return rewards + jnp.where(terminated, 0, discount * next_values) - values
 

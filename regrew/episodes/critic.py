@@ -21,7 +21,7 @@ class Critic(NamedTuple):
 
     inputs: Moments
     equations: Array  # (features, features + channels): A beside b
-    count: Array
+    seen: Array
     weights: Array  # (features, channels)
 
     @staticmethod
@@ -48,7 +48,7 @@ class Critic(NamedTuple):
         weights = lanes.masked(weights.T).T
         features = features * (weights / lanes.combine(weights.sum()))[..., None]
         batch = lanes.combine(jnp.tensordot(features, equations, ((0, 1), (0, 1)), precision="highest"))
-        count = _FORGETTING * self.count + 1
+        count = _FORGETTING * self.seen + 1
         equations, size = self.equations + (batch - self.equations) / count, len(batch)
         solution = jnp.linalg.solve(equations[:, :size] + _RIDGE * jnp.eye(size), equations[:, size:])
         return Critic(self.inputs, equations, count, solution)

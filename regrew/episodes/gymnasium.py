@@ -27,8 +27,8 @@ class Hosted(Simulator):
 
     def __init__(self, source: Any) -> None:
         self.make = source if callable(source) else None
-        first = source if self.make is None else self.make()
-        if not hasattr(first, "step"):
+        first: Any = source if self.make is None else self.make()
+        if getattr(first, "step", None) is None:
             raise TypeError(f"the function given as env must return a Gymnasium environment; got {first!r}")
         self.envs, self.vector, self.ticket = [first], hasattr(first, "num_envs"), np.int32(0)
         self.capacity = first.num_envs if self.vector else None if self.make else 1

@@ -14,7 +14,7 @@ class Moments(NamedTuple):
 
     mean: Array
     variance: Array
-    count: Array
+    seen: Array
 
     @staticmethod
     def start(shape: tuple[int, ...]) -> "Moments":
@@ -26,7 +26,7 @@ class Moments(NamedTuple):
         count = lanes.combine(weights.sum())
         mean = lanes.combine(jnp.tensordot(weights, values, 2)) / count
         variance = lanes.combine(jnp.tensordot(weights, (values - mean) ** 2, 2)) / count
-        total = jnp.minimum(self.count, memory) + count
+        total = jnp.minimum(self.seen, memory) + count
         new, shift = count / total, mean - self.mean
         variance = (1 - new) * self.variance + new * variance + new * (1 - new) * shift**2
         return Moments(self.mean + new * shift, variance, total)

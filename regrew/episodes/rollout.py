@@ -112,7 +112,7 @@ class Runner:
         cursor = cursor if wanted is None else cursor._replace(alive=wanted)
         shapes = shapes if successors else Steps(*shapes[:6])
         empty = jax.tree.map(lambda leaf: jnp.zeros((blocks, length, *leaf.shape), leaf.dtype), shapes)
-        *_, steps = jax.lax.while_loop(lambda loop: anywhere(loop[1].alive.any()), block, (0, cursor, empty))
+        *_, steps = jax.lax.while_loop(lambda loop: anywhere(loop[1].alive.any()), block, (jnp.int32(0), cursor, empty))
         return jax.tree.map(lambda leaf: jax.lax.stop_gradient(jax.lax.collapse(leaf, 0, 2)), steps)
 
     def _draws(self, params: PolicyParams, cursor: Cursor, keys: Key, block: Any, length: int) -> tuple[Tree, Key]:

@@ -85,9 +85,10 @@ class Segments(WithCritic):
     def minibatch(self, batch: Batch, index: Array, parts: int) -> Batch:
         if self.length % parts:
             raise ValueError(f"minibatches must divide the segments' length, {self.length}; got {parts}")
-        part = jax.tree.map(lambda leaf: leaf.reshape(-1, parts, *leaf.shape[1:])[:, index], batch[1:7])
-        part = Batch(batch.lanes, *part, batch.returns, batch.decisions / parts)
-        return part._replace(weight=part.weight * parts, advantages=part.advantages * parts)
+        steps = batch._replace(returns=None, decisions=None)
+        part = jax.tree.map(lambda leaf: leaf.reshape(-1, parts, *leaf.shape[1:])[:, index], steps)
+        part = part._replace(weight=part.weight * parts, advantages=part.advantages * parts)
+        return part._replace(returns=batch.returns, decisions=batch.decisions / parts)
 
     def _bootstrapped(
         self, learned: Learned, steps: Steps, rewards: Array, blind: Array, lanes: Lanes

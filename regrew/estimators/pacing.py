@@ -27,7 +27,7 @@ class Window(NamedTuple):
 
 class State(NamedTuple):
     inner: Tree
-    count: Array
+    taken: Array
     rate: Array
     window: Window | None
     ceiling: Array
@@ -44,9 +44,9 @@ def paced(
 ) -> Method:
     """Runs `make(rate)`, steering the rate by rules that need neither the reward's scale nor the run's length.
 
-    With `divergence`, the rate follows whatever holds the method's "divergence" metric at that schedule. It
-    stays under a ceiling, which is the given schedule or else is learned by comparing θ's moves over
-    successive windows of steps: it rises while they agree, up to `most`, and falls about as 1/t once they undo each other.
+    With `divergence`, the rate follows whatever holds the method's "divergence" metric at that schedule. It stays
+    under a ceiling, which is the given schedule or else is learned by comparing θ's moves over successive windows
+    of steps: it rises while they agree, up to `most`, and falls about as 1/t once they undo each other.
     """
 
     def init(params: Params) -> State:
@@ -60,13 +60,13 @@ def paced(
         if ceiling is None:
             state = _compared(state, jax.lax.stop_gradient(trained(as_params(params))))
         else:
-            state = state._replace(ceiling=jnp.float32(ceiling(state.count)))
+            state = state._replace(ceiling=jnp.float32(ceiling(state.taken)))
         following = jnp.minimum(state.ceiling, most)
         if divergence is not None:
             found = jax.lax.stop_gradient(reports.merged(inner).metrics["divergence"])
-            factor = jnp.fmax(jnp.minimum((divergence(state.count) / jnp.abs(found)) ** 0.25, 1.2), 0.5)
+            factor = jnp.fmax(jnp.minimum((divergence(state.taken) / jnp.abs(found)) ** 0.25, 1.2), 0.5)
             following = jnp.minimum(state.rate * factor, following).astype(jnp.float32)
-        return updates, state._replace(inner=inner, count=state.count + 1, rate=following, report=report)
+        return updates, state._replace(inner=inner, taken=state.taken + 1, rate=following, report=report)
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore
 
@@ -80,8 +80,8 @@ def _compared(state: State, point: Params) -> State:
     agreement = _cosine(move, previous) - 1 / 6 - _MOMENTUM_STEPS / length
     factor = ((first + length) / jnp.maximum(first, length)) ** (3 * agreement)
     ceiling = (jnp.minimum(state.ceiling, 2 * state.rate) * factor).astype(jnp.float32)
-    ended = state._replace(window=Window(state.count, point, move), ceiling=ceiling)
-    window, ceiling = select(state.count == first + length, ended[3:5], state[3:5])
+    ended = state._replace(window=Window(state.taken, point, move), ceiling=ceiling)
+    window, ceiling = select(state.taken == first + length, ended[3:5], state[3:5])
     return state._replace(window=window, ceiling=ceiling)
 
 

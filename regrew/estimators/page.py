@@ -86,7 +86,7 @@ def _steered(recursion: Recursion) -> Method:
         ratio = state.plan.roughness * length
         parts = jnp.clip(jnp.ceil(large * jnp.sqrt(ratio) / part), 2, _MOST_PARTS)
         affordable = (state.plan.error + ratio * large / (parts * part) <= 1) & (3 * parts * part <= large)
-        attempt = (state.count > 0) & affordable & (state.plan.spent < large)
+        attempt = (state.taken > 0) & affordable & (state.plan.spent < large)
         state = jax.lax.cond(attempt, correct, lambda state, *_: state, state, params, key, parts, length)
         refresh = ~attempt | (state.plan.error > 2)
         # Without corrections nothing is measured, so the fear of them must fade.

@@ -67,7 +67,7 @@ class _Smoothed(base.Wrapper):
         return jnp.int32(0)
 
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Any, Tree, Report]:
-        smoothing = self.smoothing(memory) if callable(self.smoothing) else self.smoothing
+        smoothing: Any = self.smoothing(memory) if callable(self.smoothing) else self.smoothing
         one, centre = self.problem.lanes(1), trained(params)
 
         def pair(key: Key) -> tuple[Params, Report]:
@@ -90,7 +90,7 @@ class _Smoothed(base.Wrapper):
 
     def surrogate(self, params: Params, batch: _Pairs, weighting: Weighting) -> Terms:
         along = jax.vmap(optax.tree.vdot, (0, None))(batch.directions, optax.tree.sub(trained(params), batch.centre))
-        return base.unweighted(batch.lanes, batch.values + along[:, None] * batch.slopes)
+        return base.unweighted(batch.lanes, batch.values + jnp.expand_dims(along, 1) * batch.slopes)
 
 
 def zeroth_order(

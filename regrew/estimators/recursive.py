@@ -26,7 +26,7 @@ from regrew.problems.surrogate import EXACT, effective_fraction
 
 
 class State(NamedTuple):
-    count: Array
+    taken: Array
     point: Params  # where the estimate holds
     estimate: Params
     memory: Tree
@@ -104,7 +104,7 @@ def recursive(init: Callable[[Params], State], advance: Callable[[State, Params,
     def estimate(state: State, params: Params, key: Key) -> tuple[Params, State]:
         state = one_by_one(lambda: advance(state, params, key))
         report = base.checked(state.report, state.estimate)
-        return state.estimate, state._replace(count=state.count + 1, point=params, report=report)
+        return state.estimate, state._replace(taken=state.taken + 1, point=params, report=report)
 
     return base.estimator(init, estimate)
 
@@ -115,7 +115,7 @@ def by_coin(recursion: Recursion, probability: Scalar | None, correct: Callable[
     checks.fraction("refresh_probability", probability)
 
     def advance(state: State, params: Params, key: Key) -> State:
-        refresh = (state.count == 0) | (jax.random.uniform(own_key(key)) < probability)
+        refresh = (state.taken == 0) | (jax.random.uniform(own_key(key)) < probability)
         return jax.lax.cond(refresh, recursion.refreshed, correct, state, params, key)
 
     return recursive(recursion.init, advance)
@@ -198,13 +198,13 @@ def storm(
 
     return recursive(
         recursion.init,
-        lambda state, *args: jax.lax.cond(state.count == 0, recursion.refreshed, corrected, state, *args),
+        lambda state, *args: jax.lax.cond(state.taken == 0, recursion.refreshed, corrected, state, *args),
     )
 
 
 def _every(recursion: Recursion, period: int | None) -> Callable[[State], Array]:
     steps = recursion.large.size // recursion.small.size if period is None else checks.count("period", period)
-    return lambda state: state.count % steps == 0
+    return lambda state: state.taken % steps == 0
 
 
 def _health(report: Report, refreshed: bool, effective: Any) -> Report:

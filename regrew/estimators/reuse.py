@@ -65,7 +65,7 @@ def reuse(
         return State(memory, inner.init(params), report)
 
     def update(updates: Tree, state: State, params: Params = None, *, key: Any = None, **_: Any) -> tuple[Tree, State]:
-        params, (key, _) = as_params(params), chain.claim_key(updates, key)  # pyright: ignore
+        params, key = as_params(params), chain.claim_key(updates, key)[0]
         batch, memory, report = problem.draw(params, state.memory, key, lanes)
 
         def descend(loop: tuple[Params, Tree], index: Array) -> tuple[tuple[Params, Tree], None]:
@@ -78,7 +78,7 @@ def reuse(
             terms = problem.surrogate(optax.apply_updates(params, move), batch, weighting)
             return terms.divergence.sum().astype(jnp.float32)
 
-        (target, optimizer), _ = jax.lax.scan(descend, (params, state.optimizer), jnp.arange(steps))
+        target, optimizer = jax.lax.scan(descend, (params, state.optimizer), jnp.arange(steps))[0]
         move = jax.tree.map(_short_of, target, params)
         proposed, scale = _within(
             radius(params) if callable(radius) else radius,
@@ -107,7 +107,7 @@ def _within(radius: Scalar | None, divergence: Any) -> tuple[Array, Array]:
             inside,
         )
 
-    start = (0, jnp.float32(0), jnp.float32(1), False)
+    start = (jnp.int32(0), jnp.float32(0), jnp.float32(1), jnp.array(False))
     _, proposed, scale, _ = jax.lax.while_loop(lambda loop: anywhere(~loop[3]) & (loop[0] < 30), shorten, start)
     return proposed, scale
 

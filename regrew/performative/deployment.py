@@ -23,7 +23,7 @@ Losses = Callable[[Params], Array]  # each lane's share of the batch's mean loss
 
 
 class State(NamedTuple):
-    count: Array
+    taken: Array
     deployed: Params  # None where it is always the parameters
     inner: Tree
     report: Report
@@ -60,13 +60,13 @@ def deploying(
         return State(jnp.int32(0), params if lazy else None, init(params), report)
 
     def update(updates: Tree, state: State, params: Params = None, *, key: Any = None, **_: Any) -> tuple[Tree, State]:
-        params, (key, _position) = as_params(params), chain.claim_key(updates, key)
-        due = state.count % deploy_every == 0
+        params, key = as_params(params), chain.claim_key(updates, key)[0]
+        due = state.taken % deploy_every == 0
         deployed = select(due, params, state.deployed) if lazy else params
         losses, report = drawn(problem, lanes, deployed, key)
         updates, inner = respond(losses, state.inner, params)
         report = dataclasses.replace(report, counts=report.counts | {"deployments": Count.of(due)})
         report = base.checked(report, ()).after(state.report)
-        return updates, State(state.count + 1, deployed if lazy else None, inner, report)
+        return updates, State(state.taken + 1, deployed if lazy else None, inner, report)
 
     return optax.GradientTransformationExtraArgs(start, update)  # pyright: ignore

@@ -32,7 +32,7 @@ def retrained(loss: Callable[[Params], Array], regularizer: Regularizer | None, 
 
 
 class _Stepped(NamedTuple):
-    count: Array
+    taken: Array
     report: Report
 
 
@@ -48,13 +48,13 @@ def proximal_point(
     _, learning_rate = shared.checked(regularizer, learning_rate)
 
     def respond(losses: Losses, state: _Stepped, params: Params) -> tuple[Params, _Stepped]:
-        rate = shared.rate_at(learning_rate, state.count)
+        rate = shared.rate_at(learning_rate, state.taken)
 
         def loss(point: Params) -> Array:  # multiplied through by η, which a warm-up makes 0
             return rate * losses(point).sum() + optax.tree.norm(optax.tree.sub(point, params), squared=True) / 2
 
         updates, status = retrained(loss, regularizer and rate * regularizer, params)
-        return updates, _Stepped(state.count + 1, Report(status=status))
+        return updates, _Stepped(state.taken + 1, Report(status=status))
 
     start = _Stepped(jnp.int32(0), Report(status=jnp.int32(Status.OK)))
     return deploying(problem, batch_size, deploy_every, lambda _: start, respond)

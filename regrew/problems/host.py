@@ -32,7 +32,7 @@ class HostScore:
             scores = np.zeros(shape(args, real).shape, dtype)
             if real is None:
                 args = jax.tree.map(lambda leaf: leaf.reshape(scores.size, *leaf.shape[scores.ndim :]), args)
-                scores.flat = self._checked(args, scores.size)
+                scores.flat[:] = self._checked(args, scores.size)
             elif real.any():
                 scores[real] = self._checked(jax.tree.map(lambda leaf: leaf[real], args), real.sum())
             return scores

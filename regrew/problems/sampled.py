@@ -87,7 +87,7 @@ class Problem(base.BaseProblem):
         def mean(values: Array) -> Array:
             return lanes.mean(checks.floating(values).mean(1))
 
-        report = base.drawn(*jax.tree.map(mean, (reward, cost)), lanes.size * self.samples_per_input)
+        report = base.drawn(mean(reward), jax.tree.map(mean, cost), lanes.size * self.samples_per_input)
         return batch, memory, report.with_metrics(**jax.tree.map(mean, self._metrics(params, x, rows)))
 
     def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:

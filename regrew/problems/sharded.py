@@ -86,7 +86,9 @@ class Sharded(base.BaseProblem):
         return self.split.map(minibatch, (self.split.lanes, self.split.whole), self.split.lanes)(batch, index)
 
     def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
-        draw = self.split.map(lambda *args: self.problem.samples(*args, lanes), self.split.whole, self.split.lanes)
+        draw = self.split.map(
+            lambda params, key: self.problem.samples(params, key, lanes), self.split.whole, self.split.lanes
+        )
         return jax.tree.map(lambda leaf: leaf[: lanes.size], draw(params, key))
 
 

@@ -11,7 +11,7 @@ The sum telescopes to Σ_t w_t r_t(θ) less terms of mean zero, so Ĵ is unbiase
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class Terms(NamedTuple):
     log_weight: Array  # (lanes,) of the whole sample; −inf in spare lanes
 
 
-def log_ratio(log_prob: Array, drawn: Array | None, weighting: Weighting) -> Array:
+def log_ratio(log_prob: Array, drawn: Any, weighting: Weighting) -> Array:
     """Returns log π_θ − log π_drawn."""
     return _zero_with_slope(log_prob) if weighting.fresh else log_prob - drawn
 

@@ -86,8 +86,8 @@ class Checkpoint:
     def _begin(self, position: Position, pieces: list[Metrics]) -> None:
         self._wait()
         if jax.process_index() == 0 and int(position.steps) > max(self.saved, int(self.start.steps)):
-            state = jax.device_get((reported_point(position), position))
-            self.writing = self.writer.submit(self._write, *state, list(pieces))
+            params, position = jax.device_get((reported_point(position), position))
+            self.writing = self.writer.submit(self._write, params, position, pieces)
 
     def _wait(self) -> None:
         writing, self.writing = self.writing, None

@@ -65,7 +65,7 @@ class Recipe:
 
 
 def _gathered(name: str, output: Output, point: Params, key: Key) -> Output:
-    count = output.count + 1
+    count = output.seen + 1
     if name == "random":
         chosen = jax.random.randint(jax.random.fold_in(key, _OUTPUT), (), 0, count) == 0
         return Output(select(chosen, point, output.point), count)
@@ -113,7 +113,7 @@ def chunk(
 
     at = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
     put = functools.partial(jax.lax.dynamic_update_index_in_dim, allow_negative_indices=False)
-    return jax.lax.while_loop(running, body, (0, position, rows))[1:]
+    return jax.lax.while_loop(running, body, (jnp.int32(0), position, rows))[1:]
 
 
 def scan(

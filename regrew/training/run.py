@@ -12,10 +12,10 @@ from regrew.core.types import Array, Params, Tree
 
 
 class Output(NamedTuple):
-    """The average of `count` iterates, or one of them drawn uniformly."""
+    """The average of the iterates `seen`, or one of them drawn uniformly."""
 
     point: Params
-    count: Array
+    seen: Array
 
 
 class Position(NamedTuple):

@@ -40,7 +40,9 @@ def shaped_like(like: Tree, arrays: list[np.ndarray]) -> Tree:
     if expected != [(array.shape, array.dtype) for array in arrays]:
         raise CheckpointError("the saved arrays have other shapes or dtypes than those asked for")
     return structure.unflatten(
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else jnp.asarray(array)
+        jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(leaf))
+        if _is_key(leaf)
+        else jnp.asarray(array)
         for leaf, array in zip(leaves, arrays, strict=True)
     )
 

@@ -115,7 +115,7 @@ def test_statistics_follow_the_observations_and_nothing_else():
     )
     method = optax.chain(rg.score_function(problem, 64), optax.adamw(0.05, weight_decay=1.0))
     moments = rg.train(method, problem.init(KEY), KEY, 30).params.statistics["observations"]
-    assert moments["count"] == 64 * 2 * 30
+    assert moments["seen"] == 64 * 2 * 30
     assert (moments["mean"][0], moments["variance"][0]) == pytest.approx((100, 25), abs=2.5)
 
 

@@ -74,7 +74,7 @@ def test_an_iterated_sum_keeps_zeros_and_bounds_exact_in_float32():
 @pytest.mark.parametrize(
     "term, model",
     [(prox.squared_l2(2), cp.sum_squares), (prox.l2_norm(1), lambda u: cp.norm(u, "fro")), (prox.l1(1), l1)],
-    ids=repr,
+    ids=lambda value: getattr(value, "__name__", None) or repr(value),
 )
 def test_a_term_on_part_of_what_another_couples(term, model):
     result = (term.on("a") + prox.l2_ball(2)).prox({"a": X[:2], "b": X[2:]})
@@ -90,7 +90,7 @@ def test_a_term_on_part_of_what_another_couples(term, model):
         prox.group_lasso(1, groups=np.arange(4) // 2),
         prox.huber(1) + prox.box(-1, 1),
     ],
-    ids=repr,
+    ids=lambda value: getattr(value, "__name__", None) or repr(value),
 )
 def test_a_prox_in_a_diagonal_metric_is_optimal(regularizer):
     """The metric's optimum u has (x − u)/S in ∂G(u), which the Euclidean prox can confirm."""
@@ -108,7 +108,7 @@ def test_a_prox_in_a_diagonal_metric_is_optimal(regularizer):
         prox.box_budget(0, 1, -1, at_most=True),
         prox.polyhedron([[1, 1, 0], [-1, -1, 0]], [-1, -1]),
     ],
-    ids=repr,
+    ids=lambda value: getattr(value, "__name__", None) or repr(value),
 )
 def test_an_empty_set_is_an_error_or_under_jit_nan(regularizer):
     with pytest.raises(ValueError, match="empty"):
