@@ -9,6 +9,7 @@ from cases import KEY
 import regrew as rg
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 100])
 @pytest.mark.parametrize(
     ("make", "value", "strength", "best"),
@@ -47,6 +48,7 @@ def test_known_optima_at_any_scale(problem, regularizer, start, optimum):
     assert regularizer is None or np.isfinite(regularizer.value(params))
 
 
+@pytest.mark.slow
 def test_a_limit_gives_the_randomized_optimum():
     problem = rg.episodes(cases.three_states(), cost=lambda state, action, after: action)
     run = rg.train(rg.auto(problem, limit=4), problem.init(KEY), KEY, 3000)

@@ -26,6 +26,7 @@ def test_a_sparse_cartpole_policy(capsys):
     assert "200/200" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_fine_tuning_reaches_the_tilted_reference():
     job = example("fine_tune")
     params = rg.train(job.method, job.reference, KEY, 1500).params

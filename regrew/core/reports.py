@@ -96,6 +96,10 @@ class Report:
             counts[name] = counts[name].plus(count) if name in counts else count
         return dataclasses.replace(self, counts=counts)
 
+    def flat(self) -> Metrics:
+        """Returns the metrics, with the counts as floats."""
+        return self.metrics | {name: count.approximate() for name, count in self.counts.items()}
+
     def with_metrics(self, **metrics: Array) -> "Report":
         return dataclasses.replace(self, metrics=self.metrics | metrics)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import chain
+from regrew.core import chain, programs
 from regrew.core.control import everywhere, zeros_of
 from regrew.core.params import as_params
 from regrew.core.reports import Report, Status
@@ -52,7 +52,7 @@ def estimator(init: Callable[[Params], Tree], estimate: Callable[[Tree, Params, 
         own, position = chain.claim_key(updates, key)
         if params is None:
             raise TypeError("an estimator samples at the parameters: update(updates, state, params, key=key)")
-        ascent, state = estimate(state, as_params(params), own)
+        ascent, state = programs.call(estimate, "update", estimate, state, as_params(params), own)
         return chain.emit(loss_gradient(updates, ascent), key, position), state
 
     return optax.GradientTransformationExtraArgs(lambda params: init(as_params(params)), update)  # pyright: ignore

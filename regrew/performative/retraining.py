@@ -91,11 +91,12 @@ def repeated_risk_minimization(
         stalled = jnp.where(visible & turned & (length > 0.999 * state.shortest), state.stalled + 1, 0)
         growing = jnp.where(visible & (length > 1.05 * before), state.growing + 1, 0)
 
-        suspect = stalled >= _PATIENCE
+        # Noise can stall or grow the moves for a while, but does not grow them for long.
+        suspect = (stalled >= _PATIENCE) | (growing >= _PATIENCE)
         cycling = suspect
         if not exact:
             cycling &= jax.lax.cond(anywhere(suspect), lambda: _above_noise(losses, params, move), lambda: False)
-        status = jnp.where(cycling | (growing > _PATIENCE), Status.DIVERGING, status).astype(jnp.int32)
+        status = jnp.where(cycling | (growing >= 3 * _PATIENCE), Status.DIVERGING, status).astype(jnp.int32)
         report = Report({"move": length, "contraction": length / jnp.where(before > 0, before, jnp.nan)}, status=status)
         return move, _Watch(move, jnp.minimum(state.shortest, length), jnp.where(suspect, 0, stalled), growing, report)
 

@@ -69,7 +69,7 @@ def sampled(
             default for numbered states; "fitted", the default otherwise, regresses it on them. "empirical"
             takes Δ̂ itself, as printed, and can learn the wrong policy where transitions are random.
         solver: "direct" descends the loss; "game" plays the sampler against the learner.
-        batch_size: Episodes a round: 256 for numbered states, else 8.
+        batch_size: Episodes a round: 1,024 for numbered states, else 8.
         inner_steps: Adam steps a round: 200 for numbered states, else 100.
         critic: A flax module from an observation to one number. None is a table or a small network.
         learning_rate: Adam's first rate on the policy: 0.05 for a table or one layer, else 0.001.
@@ -97,7 +97,7 @@ def sampled(
             checks.positive(name, rate)
     lookahead = (0.2 if loss == "fitted" else 1.0) if lookahead is None else lookahead
     checks.fraction("lookahead", lookahead)
-    episodes, steps = (256, 200) if numbered else (8, 100)
+    episodes, steps = (1024, 200) if numbered else (8, 100)  # with fewer, rare states commit too soon
 
     rounds = _Rounds(
         problem,

@@ -36,7 +36,7 @@ class Recipe:
         if self.monitor is not None:
             report = report.with_metrics(**self._monitored(point, key, steps, report))
         if self.until is not None:
-            met = self.until(report.metrics | {name: count.approximate() for name, count in report.counts.items()})
+            met = self.until(report.flat())
             status = jnp.maximum(status, checks.scalar("until", met).astype(bool) * jnp.int32(Status.STOPPED))
         outputs = {name: _gathered(name, output, point, key) for name, output in position.outputs.items()}
         return Position(params, state, steps, status, outputs), Report(report.metrics, report.counts)
@@ -132,7 +132,7 @@ def scan(
         running = anywhere(loop[0].status == Status.OK)
         position, row = jax.lax.cond(running, attempt, lambda *loop: loop[:2], *loop, inputs[1])
         on_step(inputs[0] + 1)
-        return (position, row), row.metrics | {name: count.approximate() for name, count in row.counts.items()}
+        return (position, row), row.flat()
 
     inputs = (jnp.arange(steps), _keys(key, position.steps, steps))
     blank = jax.tree.map(lambda row: jnp.zeros(row.shape, row.dtype), advance.shapes[1])

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import optax
 
-from regrew.core import chain, checks, reports
+from regrew.core import chain, checks, programs, reports
 from regrew.core.control import everywhere
 from regrew.core.params import as_params, statistics_of, with_statistics
 from regrew.core.reports import Count, Report, Status
@@ -18,14 +18,17 @@ _DROP_STATE = {
 
 
 def step(method: Method, params: Params, state: Tree, key: Key) -> tuple[Params, Tree, Metrics]:
-    """Takes one step from `state`, which starts as `method.init(params)`. Pure, so it can be jitted.
+    """Takes one step from `state`, which starts as `method.init(params)`. Pure; it compiles itself if need be.
 
     The metrics hold the method's own, the running totals "samples" and "env_steps", and "status", an
     `rg.Status` as an integer.
     """
-    params, state, report = reported_step(method, as_params(params), state, checks.key(key))
-    totals = {name: count.approximate() for name, count in report.counts.items()}
-    return params, state, report.metrics | totals | {"status": report.status}
+
+    def run(params: Params, state: Tree, key: Key) -> tuple[Params, Tree, Metrics]:
+        params, state, report = reported_step(method, params, state, key)
+        return params, state, report.flat() | {"status": report.status}
+
+    return programs.call(method.update, "step", run, as_params(params), state, checks.key(key))
 
 
 def reported_step(method: Method, params: Params, state: Tree, key: Key) -> tuple[Params, Tree, Report]:

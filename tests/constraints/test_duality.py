@@ -43,6 +43,7 @@ def test_the_gap_of_a_convex_program_is_its_closed_form(lam, nu):
     assert found.gap == pytest.approx((lam - 2) ** 2 / 4 + (nu + 4) ** 2 / 4, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_concave_program_has_a_gap_that_the_augmented_dual_closes():
     found = minimize(x0=0.9, **CONCAVE)
     assert (found.x, found.value, found.inequality_multipliers) == pytest.approx((0.5, -0.25, 1), abs=1e-4)

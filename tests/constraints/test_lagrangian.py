@@ -125,6 +125,7 @@ def test_pooled_moments_are_those_of_all_the_samples():
     np.testing.assert_allclose([pooled.mean, pooled.stderr], [whole.mean(0), whole.std(0, ddof=1) / 30**0.5], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_constrained_mdp_ends_at_its_randomized_optimum():
     transitions = [
         [[0.9, 0.1, 0], [0.2, 0.8, 0]],

@@ -182,6 +182,7 @@ def convex(kind, a, q, g, b, e, d):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "size"), [("smooth", 40), ("l1", 8), ("simplex", 8)])
 @given(seed=st.integers(0, 2**32 - 1))
 def test_random_convex_programs_agree_with_cvxpy(kind, size, seed):

@@ -83,6 +83,7 @@ def test_the_checker_flags(name):
     assert [finding.kind for finding in rg.check(problem, 1.0, KEY)] == [kind]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", cases.ALL)
 def test_the_checker_passes(make):
     assert rg.check(*make()[:2], KEY) == []

@@ -79,6 +79,7 @@ def test_the_guarantee_holds(name):
     assert run.history["samples"][-1] == pytest.approx(plan.samples, rel=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [[[1, 0]] * 3, [[0.5, 0.5], [1, 0], [0, 1]]])
 def test_a_policy_on_the_simplex_converges_globally(start):
     import flax.linen as nn

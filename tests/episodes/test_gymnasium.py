@@ -47,6 +47,7 @@ SOURCES = {"instance": Three, "function": lambda: Three} | {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_episode_has_its_three_steps(source):
     problem = rg.episodes(SOURCES[source](), horizon=10, cost=lambda obs, action, after: after["time"][0])
@@ -75,6 +76,7 @@ def test_a_key_gives_the_same_episodes_from_an_instance_and_a_function():
     assert lengths(gymnasium.make("CartPole-v1")) == lengths(lambda: gymnasium.make("CartPole-v1"))
 
 
+@pytest.mark.slow
 def test_segments_start_anew_after_their_environments_were_used_for_something_else():
     problem = rg.episodes(Three, horizon=10)
     method = plain(rg.segments(problem, 4), 2)

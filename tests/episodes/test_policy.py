@@ -72,6 +72,7 @@ class Own(nn.Module):
 HALF = nn.Dense(2, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [None, Spread(), Own(), HALF, nnx.Linear(3, 2, rngs=nnx.Rngs(0))])
 def test_continuous_policies_learn(network):
     problem = rg.episodes(bandit(rg.spaces.Box(-1, [1, np.inf]), lambda a: -jnp.sum((a - 0.5) ** 2)), network)
@@ -89,6 +90,7 @@ def test_bounded_actions_stay_in_bounds_and_the_spread_is_not_regularized():
     assert 2 <= actions.min() <= actions.max() <= 3
 
 
+@pytest.mark.slow
 def test_bits_from_nested_integer_and_image_observations():
     def observation(key):
         return {"image": jax.random.bits(key, (20, 20, 2), jnp.uint8), "rest": (jnp.int32(4), jnp.ones(2))}
@@ -158,6 +160,7 @@ class Remembering(nn.Module):
         return carry, nn.Dense(2)(hidden)
 
 
+@pytest.mark.slow
 def test_only_a_recurrent_policy_remembers_the_cue():
     def reset(key):
         cue = jax.random.bernoulli(key)

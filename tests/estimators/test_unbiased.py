@@ -29,7 +29,7 @@ def test_value_and_score_function(make):
 def test_page_follows_a_path_without_refreshing(make):
     case = make()
     path = [shifted(case.params, amount) for amount in (-0.14, -0.07, 0.0)]
-    draws = ascents(rg.page(case.problem, 128, 128, 0.0), *path, repeats=2000)
+    draws = ascents(rg.page(case.problem, 256, 256, 0.0), *path, repeats=4000)
     assert standard_errors(draws, case.gradient) < 4.5
     assert standard_errors(draws, 1.1 * np.array(case.gradient)) > 4.5
 
@@ -108,6 +108,7 @@ def test_derivatives_of_expectation_to_the_third():
     assert standard_errors(draws, [-2.75, 2, -4, 0]) < 4.5 < standard_errors(draws[:, 2], -3.8)
 
 
+@pytest.mark.slow
 def test_the_hessian_of_episodes():
     case = cases.four_steps()
     f, theta = rg.expectation(case.problem, 1024), case.params.weights["theta"]

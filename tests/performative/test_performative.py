@@ -72,6 +72,7 @@ def test_stable_points(name, make):
     assert run.history["deployments"][-1] == 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_optima_and_risks(name):
     problem, regularizer, start, stable, optimum, _ = CASES[name]
@@ -112,11 +113,13 @@ def test_divergence_and_cycles_are_named(regularizer):
     assert caught.value.run.steps < 30
 
 
+@pytest.mark.slow
 def test_a_noisy_oscillation_that_fades_is_no_cycle():
     problem = gaussian(pricing, lambda t: 1 - 0.9 * t)
     assert rg.train(pp.repeated_risk_minimization(problem, batch_size=50), 5.0, KEY, 3000).status == rg.Status.OK
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constrained", [False, True])
 @pytest.mark.parametrize("make", [*METHODS, pp.repeated_risk_minimization])
 def test_two_steps_against_cvxpy(make, constrained):

@@ -62,7 +62,9 @@ def trained(problem, params, estimator):
     return rg.train(optax.chain(ESTIMATORS[estimator](problem), rg.proximal(rg.prox.l1(0.01), 0.01)), params, KEY, 5)
 
 
-@pytest.mark.parametrize(("name", "estimator"), PAIRS)
+@pytest.mark.parametrize(
+    ("name", "estimator"), [*PAIRS[:2], *(pytest.param(*pair, marks=pytest.mark.slow) for pair in PAIRS[2:])]
+)
 def test_four_devices_agree_with_one(name, estimator):
     problem, params = PROBLEMS[name]()
     one, four = (trained(p, params, estimator) for p in (problem, rg.shard(problem, mesh())))
@@ -78,6 +80,7 @@ def test_the_gradient_is_a_mean_not_a_sum():
     assert sorted(rg.draw(problem, 1.0, KEY, 3).x.tolist()) == sorted(rg.draw(problem.problem, 1.0, KEY, 3).x.tolist())
 
 
+@pytest.mark.slow
 def test_the_only_traffic_is_sums_whose_size_is_free_of_the_batch():
     problem, params = cartpole()
     method = rg.page(rg.shard(problem, mesh()), 4001, 1001)

@@ -18,6 +18,7 @@ def table(run):
     return softmax(np.asarray(run.params.weights["kernel"]), axis=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "solver", "expected"),
     [("visits", "direct", 0.456743), ("visits", "game", 0.456743), ("empirical", "direct", 0.591282)],
@@ -29,6 +30,7 @@ def test_one_round_with_much_data_is_the_exact_one(loss, solver, expected):
     assert table(trained(problem, method, 1))[0, 1] == pytest.approx(expected, abs=4 * 0.003)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [models.gamble, mdp.river_swim, lambda: mdp.from_gymnasium("FrozenLake-v1", 0.99)],
@@ -43,6 +45,7 @@ def test_the_defaults_come_within_two_percent_of_the_optimum(make):
     assert models.values_of(transitions, rewards, policy, discount)[0] >= 0.98 * best[0]
 
 
+@pytest.mark.slow
 def test_an_episodes_end_counts_as_an_absorbing_state():
     lake = mdp.from_gymnasium("FrozenLake-v1", 0.99)
 
@@ -51,11 +54,12 @@ def test_an_episodes_end_counts_as_an_absorbing_state():
         return following, following % 16, lake.rewards[state, action], following == 16
 
     env = rg.Env(lambda key: (0, 0), step, rg.spaces.Discrete(4), 200, observations=rg.spaces.Discrete(16))
-    problem = rg.episodes(env)
-    policy = np.vstack([table(trained(problem, qreps.sampled(problem), 60)), np.full(4, 0.25)])
+    problem = rg.episodes(env, discount=0.99)
+    policy = np.vstack([table(trained(problem, qreps.sampled(problem), 100)), np.full(4, 0.25)])
     assert models.values_of(*models.tables(lake), policy, 0.99)[0] >= 0.98 * 0.54202593
 
 
+@pytest.mark.slow
 def test_a_fitted_expectation_is_not_lured_by_luck_and_respects_termination():
     # One decision, with actions numbered from -1: a sure 1, or 5 once in ten.
     def step(state, action, key):

@@ -49,7 +49,7 @@ def test_a_member_that_fails_harms_no_other():
     def plain(rate):
         return optax.chain(rg.score_function(PROBLEM, 8), optax.sgd(rate))
 
-    result = rg.sweep(plain, [0, 0, 0], KEY, 50, grid={"rate": [0.1, 1e9]})
+    result = rg.sweep(plain, [0, 0, 0], KEY, 50, grid={"rate": [0.1, 1e30]})
     assert result.table()["status"].tolist() == ["OK", "NOT_FINITE"]
     assert np.isfinite(result.runs.params).all()
 
