@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from regrew.core import checks
 from regrew.core.programs import Program
@@ -79,9 +80,13 @@ class Checkpoint:
             self._begin(position, pieces)
 
     def finish(self, position: Position, pieces: list[Metrics]) -> None:
-        with self.writer:
-            self._begin(position, pieces)
-            self._wait()
+        try:
+            with self.writer:
+                self._begin(position, pieces)
+                self._wait()
+        finally:
+            if jax.process_count() > 1:  # or another process could resume from the save before
+                multihost_utils.sync_global_devices("regrew checkpoint")
 
     def _begin(self, position: Position, pieces: list[Metrics]) -> None:
         self._wait()

@@ -114,7 +114,7 @@ def test_two_processes_agree_with_one(tmp_path):
     command = [sys.executable, "-c", WORKER, address]
     workers = [subprocess.Popen([*command, rank, tmp_path], env=environment, stdout=subprocess.PIPE) for rank in "01"]
     try:
-        outputs = [worker.communicate(timeout=240)[0].splitlines()[-1].split() for worker in workers]
+        outputs = [worker.communicate(timeout=120)[0].splitlines()[-1].split() for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
