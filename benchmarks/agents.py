@@ -79,19 +79,19 @@ def compared(task):
     details |= {"final": float(np.median(ours[:, -3:].mean(1))), "peer's final": float(final)}
     yield harness.row(task.name, "Rejax PPO", float(our_steps), float(needs[rate]), "steps", **details)
 
-    jax.clear_caches()
-    rg.core.programs.forget()
     problem, agent = problem_of(task.name), ppo.at_rate(agent, rate)
     method, peer = (
         rg.auto(problem),
         jax.jit(lambda agent, key, n: ppo.trained(agent, agent.init_state(key), n).actor_ts.params),
     )
     our_steps, their_steps = (min(steps, max(task.steps, 1)) for steps in (our_steps, needs[rate]))
-    costs = harness.side_by_side(
+    calls = (
         lambda: rg.train(method, problem.init(key), key, math.ceil(our_steps / batch), progress=False).params,
         lambda: peer(agent, key, math.ceil(their_steps / agent.iteration_size)),
     )
-    yield harness.row(task.name, "Rejax PPO", *costs)
+    firsts = np.median([list(map(harness.cold_seconds, calls)) for _ in range(harness.sized(smoke=1, cpu=3))], 0)
+    yield harness.row(f"{task.name}, with compilation", "Rejax PPO", *map(float, firsts))
+    yield harness.row(task.name, "Rejax PPO", *(cost.warm for cost in harness.side_by_side(*calls)))
 
 
 def cartpole():

@@ -16,6 +16,8 @@ import time
 
 import jax
 
+from regrew.core import programs
+
 _parser = argparse.ArgumentParser()
 _parser.add_argument("parts", nargs="*", help="the parts to run; all by default")
 _parser.add_argument("--smoke", action="store_true", help="tiny sizes, to check that the script runs")
@@ -44,6 +46,13 @@ def seconds(function, *args):
     start = time.perf_counter()
     jax.block_until_ready(function(*args))
     return time.perf_counter() - start
+
+
+def cold_seconds(function):
+    """Times one call with nothing traced or compiled."""
+    jax.clear_caches()
+    programs.forget()
+    return seconds(function)
 
 
 def side_by_side(*calls, budget=1.0):

@@ -41,7 +41,7 @@ def full(method, params, steps):
 
 
 def overhead():
-    for batch_size, steps in harness.sized(smoke=[(4, 10)], cpu=[(100, 300_000), (2_000_000, 30)]):
+    for batch_size, steps in harness.sized(smoke=[(4, 10)], cpu=[(100, 300_000), (1_000_000, 100)]):
         made, params = method(batch_size), jnp.zeros(8)
         scan = bare(made, steps)
         costs = harness.side_by_side(lambda: full(made, params, steps), lambda: scan(params, KEY))  # noqa: B023

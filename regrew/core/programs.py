@@ -9,16 +9,15 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks, host
-from regrew.core.control import equations, hoist
+from regrew.core.control import hoist
 from regrew.core.types import Tree
 
-_LONG_PROGRAM = 1000  # operations
+_HURRIED = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
 _MOST_SHARED = 32
-_shared: collections.OrderedDict[Hashable, Callable[..., Tree]] = collections.OrderedDict()
+_shared: collections.OrderedDict[Hashable, "Program"] = collections.OrderedDict()
 _by_owner: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -30,18 +29,19 @@ class Program:
     constants: list[Any]
     digest: str
     calls_host: bool
+    working_bytes: int
 
     def __call__(self, *args: Tree) -> Tree:
         return self.function(self.constants, *args)
 
 
-def build(pure: Callable[..., Tree], constants: list[Any], *args: Tree) -> Program:
-    """Compiles `pure(constants, *args)`, unless the same program has been compiled before."""
+def build(pure: Callable[..., Tree], constants: list[Any], *args: Tree, hurried: bool = False) -> Program:
+    """Compiles `pure(constants, *args)`, unless the same program has been compiled before.
+
+    On a CPU, `hurried` compiles about a third sooner, and makes large kernels about a tenth slower.
+    """
     constants = jax.device_put(constants)
-    # A long program on a CPU compiles a third sooner at LLVM's first level, and its time goes to starting kernels.
-    traced = jax.jit(pure, keep_unused=True).trace(constants, *args).jaxpr.jaxpr
-    hurried = jax.default_backend() == "cpu" and sum(1 for _ in equations(traced)) > _LONG_PROGRAM
-    options = {"xla_backend_optimization_level": 1} if hurried else None
+    options = _HURRIED if hurried and jax.default_backend() == "cpu" else None
     function = jax.jit(pure, keep_unused=True, compiler_options=options)
     lowered = function.lower(constants, *args)
     text = lowered.as_text()
@@ -51,15 +51,16 @@ def build(pure: Callable[..., Tree], constants: list[Any], *args: Tree) -> Progr
     identity = (digest, lowered.in_tree, lowered.out_tree, str(jax.tree.leaves(lowered.out_info)))
     if not calls_host and identity in _shared:
         _shared.move_to_end(identity)
-        return Program(_shared[identity], constants, digest, calls_host)
+        return dataclasses.replace(_shared[identity], constants=constants)
     usage = lowered.compile().memory_analysis()
-    if usage is not None:
-        require_memory("one call", usage.temp_size_in_bytes + usage.output_size_in_bytes, "a smaller batch")
+    working = 0 if usage is None else usage.temp_size_in_bytes + usage.output_size_in_bytes
+    require_memory("one call", working, "a smaller batch")
+    program = Program(function, constants, digest, calls_host, working)
     if not calls_host:
-        _shared[identity] = function
+        _shared[identity] = dataclasses.replace(program, constants=[])
         if len(_shared) > _MOST_SHARED:
             _shared.popitem(last=False)
-    return Program(function, constants, digest, calls_host)
+    return program
 
 
 def remembered(owner: Any, settings: Hashable, args: Tree, make: Callable[[], Any]) -> Any:
@@ -76,11 +77,14 @@ def remembered(owner: Any, settings: Hashable, args: Tree, make: Callable[[], An
 
 
 def call(owner: Any, settings: Hashable, function: Callable[..., Tree], *args: Tree) -> Tree:
-    """Returns `function(*args)`, compiled once for each owner and settings. Under a trace it is inlined."""
+    """Returns `function(*args)`, compiled once for each owner and settings. Under a trace it is inlined.
+
+    The settings "init" mark a function that runs once a run.
+    """
 
     def make() -> Program | None:
         pure, constants = hoist(function, *args)
-        return None if checks.is_traced(constants) else build(pure, constants, *args)
+        return None if checks.is_traced(constants) else build(pure, constants, *args, hurried=settings == "init")
 
     program = None if tracing(args) else remembered(owner, settings, args, make)
     if program is None:
@@ -102,10 +106,7 @@ def forget() -> None:
 
 def tracing(args: Tree) -> bool:
     """Says whether we are inside `jit`, or `args` is being mapped or differentiated."""
-    return checks.is_traced((args, jax.lax.stop_gradient(jnp.asarray(_PROBE))))
-
-
-_PROBE = np.zeros((), np.float32)
+    return checks.is_traced((args, jax.device_put(0)))
 
 
 def available_memory() -> int:

@@ -9,6 +9,8 @@ from regrew.prox.entrywise import clip
 from regrew.prox.regularizer import Regularizer, rowwise
 from regrew.prox.terms import Axis, Rule
 
+_LONG, _BLOCK = 16_384, 16
+
 
 def row_sum(x: Array) -> Array:
     return jnp.sum(x, axis=-1, keepdims=True)
@@ -38,6 +40,10 @@ def _threshold(start: Array, x: Array, total: Array, weights: Array | float = 1.
             new = jnp.maximum(level + solvers.divide(excess, slope), level)
             return new, slope, jnp.any((new > level) & (slope < previous))
 
+        if x.shape[-1] >= _LONG and jnp.ndim(weights) == 0:
+            # Any subset's threshold is a lower bound, and that of the blocks' maxima is nearly the answer.
+            blocks = x[..., : x.shape[-1] // _BLOCK * _BLOCK].reshape(*x.shape[:-1], _BLOCK, -1)
+            start = solve(start, blocks.max(-2), total, weights)
         first = (start, jnp.full_like(start, jnp.inf), jnp.array(True))
         return jax.lax.while_loop(lambda carry: carry[2], advance, first)[0]
 

@@ -101,8 +101,13 @@ def proximal(regularizer: Regularizer | None, learning_rate: Rate, optimizer: Fa
 
 
 def _metric_step(regularizer: Sum, point: Leaves, moves: Leaves, rate: Any, scales: Leaves) -> Leaves:
-    inverses = each(lambda scale: 1 / scale, _floored(regularizer, point, rate, scales))
-    moved = each(lambda x, move, scale, inverse: _moved(x, move * scale * inverse), point, moves, scales, inverses)
+    floored = _floored(regularizer, point, rate, scales)
+    inverses = each(lambda scale: 1 / scale, floored)
+
+    def shortened(move: Array, scale: Array, floor: Array, inverse: Array) -> Array:
+        return move if floor is scale else move * scale * inverse
+
+    moved = each(_moved, point, each(shortened, pick(moves, point), scales, floored, inverses))
     return regularizer.prox(moved, each(lambda inverse, x: (rate * inverse).astype(x.dtype), inverses, point))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from regrew.core import checks, host, programs
-from regrew.core.control import hoist
+from regrew.core.control import equations, hoist
 from regrew.core.reports import Report, Status
 from regrew.core.types import Key, Metrics
 from regrew.training import history, loop
@@ -19,6 +19,7 @@ from regrew.training.checkpoint import Checkpoint
 from regrew.training.run import Position, Run, TrainingError
 
 _CHUNK_BYTES = 2**18
+_LONG_LOOP = 32
 
 
 class Compiled(NamedTuple):
@@ -49,7 +50,9 @@ def compiled(recipe: loop.Recipe, start: Position, key: Key) -> Compiled | None:
         def chunk(constants: list[Any], *args: Any) -> Any:
             return loop.chunk(advance, constants, capacity, *args)
 
-        return Compiled(programs.build(chunk, constants, start, key, np.int32(0)), capacity, row_bytes)
+        # A step that holds a long loop, such as a rollout, spends its time starting kernels, not inside them.
+        hurried = any(equation.params.get("length", 0) >= _LONG_LOOP for equation in equations(advance.jaxpr))
+        return Compiled(programs.build(chunk, constants, start, key, np.int32(0), hurried=hurried), capacity, row_bytes)
 
     settings = (recipe.until, recipe.monitor, recipe.every, recipe.output)
     return programs.remembered(recipe.method.update, settings, (start, key), make)
@@ -69,7 +72,6 @@ def drive(
     if folder is not None:
         position, earlier = folder.resume(earlier, last)
     done, status, size, pieces = int(position.steps), Status(int(position.status)), 1, [earlier]
-    started = time.perf_counter()
     catching = host.catching() if chunk.program.calls_host else contextlib.nullcontext([])
     with bars.bar(progress, steps, steps - (last - done)) as bar, catching as errors:
         try:
@@ -77,7 +79,7 @@ def drive(
                 began = time.perf_counter()
                 following, rows = chunk(position, key, min(size, last - done))
                 reached, code = int(following.steps), int(following.status)
-                size = _next_size(size, began, started, chunk.capacity)
+                size = _next_size(chunk, size, time.perf_counter() - began)
                 rows = history.first_rows(rows, reached - done)
                 # One statement with no call in it, so that Ctrl-C cannot part the position from its history.
                 position, pieces, first, done = following, [*pieces, rows], done, reached
@@ -98,10 +100,10 @@ def drive(
     return _ended(position, done, status, history.joined(pieces), errors[0] if errors else None)
 
 
-def _next_size(size: int, began: float, started: float, capacity: int) -> int:
-    """Short calls keep a short run lively. Long ones spare a long run the cost of allocating its buffers anew."""
-    now = time.perf_counter()
-    size = int(np.clip(size * np.clip(now - started, 0.2, 3) / (now - began), 1, capacity))
+def _next_size(chunk: Compiled, size: int, took: float) -> int:
+    """Short calls keep the bar lively. But on a CPU each call maps its memory anew, at about a second a gigabyte."""
+    mapping = chunk.program.working_bytes / 1e9 if jax.default_backend() == "cpu" else 0
+    size = int(np.clip(size * np.clip(50 * mapping, 0.2, 10) / took, 1, chunk.capacity))
     # Processes must take the same steps in each call, though their clocks differ.
     return size if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(size)))
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from regrew.core import checks, host, programs
 from regrew.core.control import hoist
 from regrew.core.params import as_params
-from regrew.core.reports import Status
 from regrew.core.types import Key, Method, Metrics, Params
 from regrew.training import driver, history, loop
 from regrew.training import progress as bars
@@ -82,9 +82,10 @@ def _start(recipe: loop.Recipe, params: Params | Run) -> tuple[Position, Metrics
     run = params if isinstance(params, Run) else None
     params = as_params(params) if run is None else run.iterate
     state = programs.call(recipe.method.update, "init", recipe.method.init, params)
+    zero = jax.device_put(np.int32(0))  # steps, and Status.OK
     if run is None:
-        return Position(params, state, jnp.int32(0), jnp.int32(Status.OK), recipe.outputs(params, {})), {}
+        return Position(params, state, zero, zero, recipe.outputs(params, {})), {}
     if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, run.state):
         raise ValueError("this run's state belongs to another method; pass run.params to start a new run there")
     outputs = recipe.outputs(params, run.outputs)
-    return Position(params, run.state, jnp.int32(run.steps), jnp.int32(Status.OK), outputs), run.history
+    return Position(params, run.state, jnp.asarray(run.steps, jnp.int32), zero, outputs), run.history
