@@ -15,6 +15,7 @@ SCRIPTS = (
     "constraints",
     "mdp",
     "performative",
+    "formulas",
 )
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Maximize E[R] − G in JAX: problems, regularizers, methods as optax transforms, and one loop."""
 
-from regrew import constraints, distributions, mdp, performative, plot, prox, qreps, spaces
+from regrew import constraints, distributions, fex, mdp, performative, plot, prox, qreps, spaces
 from regrew.auto import auto
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Status
@@ -50,6 +50,7 @@ __all__ = [
     "episodes",
     "evaluate",
     "expectation",
+    "fex",
     "finite_sum",
     "fista",
     "hessian_aided",

@@ -17,7 +17,7 @@ LAYERS = [
     ["estimators", "proximal", "episodes"],
     ["training", "diagnostics"],
     ["plot", "constraints", "qreps"],
-    ["performative", "auto"],
+    ["performative", "fex", "auto"],
 ]
 
 
@@ -71,7 +71,7 @@ def test_layers_import_downward():
 
 
 def test_importing_needs_no_optional_package():
-    optional = {"flax", "gymnax", "gymnasium", "orbax", "matplotlib", "pandas"}
+    optional = {"flax", "gymnax", "gymnasium", "orbax", "matplotlib", "pandas", "sympy"}
     code = f"import sys, regrew; sys.exit(sorted({optional} & set(sys.modules)) or None)"
     subprocess.run([sys.executable, "-c", code], check=True)
 

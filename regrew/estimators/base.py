@@ -8,14 +8,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import chain, programs
+from regrew.core import chain, checks, programs
 from regrew.core.control import everywhere, zeros_of
 from regrew.core.params import as_params
 from regrew.core.reports import Report, Status
-from regrew.core.types import Array, Key, Method, Params, Tree
+from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
 from regrew.problems.base import BaseProblem
 from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import FRESH, Terms, Weighting
+
+
+def configured(problem: BaseProblem, baseline: bool, top: Scalar) -> BaseProblem:
+    """Applies the options that the score-function estimators share."""
+    checks.require("top", top, lambda x: (x > 0) & (x <= 1), "above 0 and at most 1")
+    if checks.is_traced(top) or top < 1:
+        problem = problem.rebuilt(lambda problem: problem.risk_seeking(top))
+    return problem if baseline else problem.replace(baseline=False)
 
 
 def gradient(problem: BaseProblem, params: Params, batch: Any, weighting: Weighting = FRESH) -> tuple[Params, Terms]:

@@ -44,7 +44,7 @@ class Recursion:
 
     @staticmethod
     def of(
-        name: str, problem: BaseProblem, batch_size: int, small_batch_size: int | None, baseline: bool
+        name: str, problem: BaseProblem, batch_size: int, small_batch_size: int | None, baseline: bool, top: Scalar
     ) -> "Recursion":
         large = checked(problem, "batch_size", batch_size)
         require_score_term(problem, name)
@@ -52,7 +52,7 @@ class Recursion:
         small = checked(problem, "small_batch_size", small_batch_size)
         if small.size > large.size:
             raise ValueError(f"small_batch_size must be at most batch_size, {large.size}; got {small.size}")
-        return Recursion(problem if baseline else problem.replace(baseline=False), large, small)
+        return Recursion(base.configured(problem, baseline, top), large, small)
 
     def init(self, params: Params) -> State:
         memory = self.problem.start(params, self.large)
@@ -128,9 +128,10 @@ def hessian_aided(
     refresh_probability: Scalar | None = None,
     *,
     baseline: bool = True,
+    top: Scalar = 1,
 ) -> Method:
     """PAGE as printed, with a Hessian-vector product as its correction: no importance weights."""
-    recursion = Recursion.of("hessian_aided", problem, batch_size, small_batch_size, baseline)
+    recursion = Recursion.of("hessian_aided", problem, batch_size, small_batch_size, baseline, top)
     return by_coin(recursion, refresh_probability, recursion.corrected_by_hessian)
 
 
@@ -141,9 +142,10 @@ def srvr_pg(
     period: int | None = None,
     *,
     baseline: bool = True,
+    top: Scalar = 1,
 ) -> Method:
     """SRVR-PG: refresh every `period` steps (batch_size / small_batch_size by default), and correct between."""
-    recursion = Recursion.of("srvr_pg", problem, batch_size, small_batch_size, baseline)
+    recursion = Recursion.of("srvr_pg", problem, batch_size, small_batch_size, baseline, top)
     due = _every(recursion, period)
     return recursive(
         recursion.init,
@@ -158,9 +160,10 @@ def svrpg(
     period: int | None = None,
     *,
     baseline: bool = True,
+    top: Scalar = 1,
 ) -> Method:
     """SVRPG: like `srvr_pg`, but every correction starts from the last refresh, not from the last step."""
-    recursion = Recursion.of("svrpg", problem, batch_size, small_batch_size, baseline)
+    recursion = Recursion.of("svrpg", problem, batch_size, small_batch_size, baseline, top)
     due = _every(recursion, period)
 
     def init(params: Params) -> State:
@@ -182,12 +185,13 @@ def storm(
     forgetting: Scalar | None = None,
     *,
     baseline: bool = True,
+    top: Scalar = 1,
 ) -> Method:
     """STORM: after one refresh, g⁺ = mean g(x, θ⁺) + (1 − a)(g − mean w·g(x, θ)).
 
     a is `forgetting`, small_batch_size / batch_size by default.
     """
-    recursion = Recursion.of("storm", problem, batch_size, small_batch_size, baseline)
+    recursion = Recursion.of("storm", problem, batch_size, small_batch_size, baseline, top)
     forgetting = recursion.small.size / recursion.large.size if forgetting is None else forgetting
     checks.fraction("forgetting", forgetting)
 

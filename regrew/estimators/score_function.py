@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from regrew.core.reports import Report
-from regrew.core.types import Key, Method, Params, Tree
+from regrew.core.types import Key, Method, Params, Scalar, Tree
 from regrew.estimators import base
 from regrew.problems.base import BaseProblem, checked
 from regrew.problems.evaluation import require_score_term
@@ -14,15 +14,18 @@ class State(NamedTuple):
     report: Report
 
 
-def score_function(problem: BaseProblem, batch_size: int, *, baseline: bool = True) -> Method:
+def score_function(problem: BaseProblem, batch_size: int, *, baseline: bool = True, top: Scalar = 1) -> Method:
     """Estimates ∇J = E[R ∇log π + ∇R] without bias, from `batch_size` fresh samples a step.
 
     R has a baseline subtracted, the mean of the batch's other samples, unless `baseline` is False. Followed by
     `proximal` with SGD, this is Algorithm 1 of Liang and Yang (arXiv 2401.12508).
+
+    With `top` below 1 it seeks risk: J is the mean of that best share of the rewards. The batch's own quantile
+    stands for the true one, a bias that vanishes as the batch grows.
     """
     lanes = checked(problem, "batch_size", batch_size)
     require_score_term(problem, "score_function")
-    problem = problem if baseline else problem.replace(baseline=False)
+    problem = base.configured(problem, baseline, top)
 
     def init(params: Params) -> State:
         memory = problem.start(params, lanes)

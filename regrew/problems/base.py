@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from regrew.core import checks
 from regrew.core.reports import Count, Report
-from regrew.core.types import Array, Key, Params, Tree
+from regrew.core.types import Array, Key, Params, Scalar, Tree
 from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import Terms, Weighting, divergence
 
@@ -68,6 +68,10 @@ class BaseProblem(abc.ABC):
     def minibatch(self, batch: Any, index: Array, parts: int) -> Any:
         """Returns one of `parts` parts of a batch. By default a batch does not divide, and this is all of it."""
         return batch
+
+    def risk_seeking(self, top: Scalar) -> "BaseProblem":
+        """Returns the problem of maximizing the mean of the best share `top` of the rewards."""
+        raise ValueError("top ranks samples that have one reward each, so it needs rg.Problem or rg.conditional")
 
     def rebuilt(self, change: Callable[[Any], "BaseProblem"]) -> "BaseProblem":
         """Returns `change(self)`. A wrapper that must stay outermost, as sharding must, applies it beneath."""

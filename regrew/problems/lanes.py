@@ -50,6 +50,10 @@ class Lanes:
         """Adds up what each device holds."""
         return partial if self.axis is None else jax.lax.psum(partial, self.axis)
 
+    def gathered(self, values: Array) -> Array:
+        """Returns every sample's value, on each device."""
+        return values if self.axis is None else jax.lax.all_gather(values, self.axis, tiled=True)[: self.size]
+
     def sum(self, values: Array) -> Array:
         return self.combine(self.masked(values).sum(0))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from regrew.core import checks
 from regrew.core.reports import Report
-from regrew.core.types import Array, Key, Params, Tree
+from regrew.core.types import Array, Key, Params, Scalar, Tree
 from regrew.problems import base, surrogate
 from regrew.problems.data import Rows
 from regrew.problems.host import HostScore
@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     score: Array
     values: Array  # reward and costs, as drawn
     advantages: Array
+    threshold: Array | None  # the reward from which a sample counts, if the problem seeks risk
 
 
 class Problem(base.BaseProblem):
@@ -53,6 +54,7 @@ class Problem(base.BaseProblem):
 
     data: Rows | None = None
     samples_per_input = 1
+    top: Scalar | None = None
     only_rows_are_random = False  # so that a batch of all rows is exact
 
     def __init__(
@@ -81,8 +83,9 @@ class Problem(base.BaseProblem):
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Batch, Tree, Report]:
         rows, x, score = self._scored(params, key, lanes)
         reward, cost = self._outcome(params, x, rows, score)
-        values = base.channels(reward, cost)
-        batch = Batch(lanes, rows, x, self._log_prob(params, x, rows), score, values, self._centred(values, lanes))
+        threshold = None if self.top is None else self._quantile(reward, 1 - self.top, lanes)
+        values, log_prob = base.channels(self._tail(reward, threshold), cost), self._log_prob(params, x, rows)
+        batch = Batch(lanes, rows, x, log_prob, score, values, self._centred(values, lanes), threshold)
 
         def mean(values: Array) -> Array:
             return lanes.mean(checks.floating(values).mean(1))
@@ -91,7 +94,8 @@ class Problem(base.BaseProblem):
         return batch, memory, report.with_metrics(**jax.tree.map(mean, self._metrics(params, x, rows)))
 
     def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
-        values = base.channels(*self._outcome(params, batch.x, batch.rows, batch.score))
+        reward, cost = self._outcome(params, batch.x, batch.rows, batch.score)
+        values = base.channels(self._tail(reward, batch.threshold), cost)
         log_prob = self._log_prob(params, batch.x, batch.rows)
         if log_prob is None:
             return base.unweighted(batch.lanes, values.mean(1))
@@ -107,6 +111,21 @@ class Problem(base.BaseProblem):
         rows, x, score = self._scored(params, key, lanes)
         samples = base.Samples(x, self._log_prob(params, x, rows), *self._outcome(params, x, rows, score))
         return samples if self.samples_per_input > 1 else jax.tree.map(lambda leaf: leaf[:, 0], samples)
+
+    def risk_seeking(self, top: Scalar) -> "Problem":
+        return self.replace(top=top)
+
+    def _quantile(self, reward: Array, level: Scalar, lanes: Lanes) -> Array:
+        """Returns the quantile within each row, if it has several samples, and else that of the batch."""
+        if self.samples_per_input > 1:
+            return jnp.quantile(reward, level, axis=1, keepdims=True)
+        return jnp.quantile(lanes.gathered(reward), level)
+
+    def _tail(self, reward: Array, threshold: Array | None) -> Array:
+        """The mean of the best rewards is the least of q + E(R − q)₊ / top, at the quantile, so q can be held fixed."""
+        if threshold is None:
+            return reward
+        return jax.lax.stop_gradient(threshold) + jax.nn.relu(reward - jax.lax.stop_gradient(threshold)) / self.top
 
     def _scored(self, params: Params, key: Key, lanes: Lanes) -> tuple[tuple[Tree, ...], Tree, Array]:
         rows, repeats = (), self.samples_per_input

@@ -1,0 +1,90 @@
+"""The parts of a differential equation's residuals: derivatives, and points of a box."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrew.core import checks
+from regrew.core.types import Array, Key
+from regrew.fex.trees import Formula
+
+Function = Callable[[Array], Array]
+
+
+def derivative(u: Function, *coordinates: int) -> Function:
+    """Returns the partial derivative along each coordinate in turn: `derivative(u, 0, 0, 1)` is ∂³u/∂x₀²∂x₁."""
+
+    def partial(x: Any) -> Array:
+        x = checks.floating(x)
+        directions = np.eye(len(x), dtype=x.dtype)[_among(coordinates, len(x))]
+        return functools.reduce(_along, directions, u)(x)
+
+    return partial
+
+
+def laplacian(u: Function, coordinates: Sequence[int] | None = None) -> Function:
+    """Returns x ↦ Σ ∂²u/∂xᵢ² over all coordinates, or the given ones. It forms no Hessian.
+
+    For the u of a search it costs a few evaluations of u, whatever the dimension.
+
+    >>> import regrew as rg
+    >>> float(rg.fex.laplacian(lambda x: (x**3).sum())([1, 2]))
+    18.0
+    """
+
+    def total(x: Any) -> Array:
+        x = checks.floating(x)
+        among = np.isin(np.arange(len(x)), _among(range(len(x)) if coordinates is None else coordinates, len(x)))
+        if isinstance(u, Formula):
+            return u.laplacian(x, among)
+        directions = np.eye(len(x), dtype=x.dtype)[among]
+        return jax.vmap(lambda direction: _along(_along(u, direction), direction)(x))(directions).sum()
+
+    return total
+
+
+def _along(u: Function, direction: Any) -> Function:
+    return lambda x: jax.jvp(u, (x,), (direction,))[1]
+
+
+def _among(coordinates: Sequence[int], dimension: int) -> np.ndarray:
+    checks.require("coordinates", coordinates, lambda i: (-dimension <= i) & (i < dimension), f"below {dimension}")
+    return np.array(coordinates, int) % dimension
+
+
+def interior(key: Key, points: int, dimension: int, low: Any = -1.0, high: Any = 1.0) -> Array:
+    """Returns (points, dimension) uniform points of a box. A bound is a number, or one for each coordinate."""
+    low, high = _bounds(dimension, low, high)
+    return jax.random.uniform(checks.key(key), (checks.count("points", points), len(low)), float, low, high)
+
+
+def boundary(key: Key, points: int, dimension: int, low: Any = -1.0, high: Any = 1.0) -> Array:
+    """Returns (points, dimension) points that are uniform over a box's surface."""
+    (low, high), (face_key, key) = _bounds(dimension, low, high), jax.random.split(checks.key(key))
+    x = interior(key, points, dimension, low, high)
+    areas = np.repeat(1 / (high - low), 2)
+    face = jax.random.choice(face_key, len(areas), (len(x), 1), p=areas / areas.sum())
+    return jnp.where(face // 2 == np.arange(len(low)), jnp.where(face % 2, high, low), x)
+
+
+def _bounds(dimension: int, low: Any, high: Any) -> tuple[np.ndarray, np.ndarray]:
+    dimension = checks.count("dimension", dimension)
+    for name, bound in (("low", low), ("high", high)):
+        checks.require(name, bound, lambda x: x.shape in ((), (dimension,)), f"a number, or {dimension} of them")
+    low, high = (np.broadcast_to(np.asarray(bound, float), dimension) for bound in (low, high))
+    checks.positive("high − low", high - low)
+    return low, high
+
+
+def mean_error(values: Array, mean: Any) -> Array:
+    """Returns how far the mean of `values` is from `mean`, beyond five of its standard errors.
+
+    Use it as the residual of a given integral. The plain difference is not zero at the solution, and its
+    Monte Carlo noise would pull the constants away.
+    """
+    error, noise = values.mean() - mean, jax.lax.stop_gradient(5 * values.std() / values.size**0.5)
+    return error - jnp.clip(error, -noise, noise)

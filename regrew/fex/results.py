@@ -1,0 +1,82 @@
+"""A formula as users get it: a JAX function and a SymPy expression."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrew.core import checks
+from regrew.core.types import Array
+from regrew.fex.fitting import Candidate
+from regrew.fex.operators import sympy
+from regrew.fex.trees import Formula, Space
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Result:
+    """What a search found.
+
+    Attributes:
+        function: u(x), for one point or for an array of them. JAX can differentiate it.
+        expression: The same in SymPy.
+        symbols: The coordinates' SymPy symbols, in order.
+        loss: The loss on points that no fit has seen.
+        exact: Whether rounding alone explains that loss.
+        runners_up: The next best formulas, as results.
+        scored: The number of short fits that the search made.
+    """
+
+    function: Callable[[Any], Array]
+    expression: Any
+    symbols: tuple[Any, ...]
+    loss: float
+    exact: bool
+    runners_up: tuple["Result", ...] = ()
+    scored: int = 0
+
+    def __repr__(self) -> str:
+        return f"Result({self.expression}, loss={self.loss:.3g}, exact={self.exact})"
+
+
+def function(space: Space, candidate: Candidate) -> Callable[[Any], Array]:
+    constants = np.array([float(str(constant)) for constant in candidate.constants])  # as the expression has them
+
+    @jax.jit
+    def mapped(x: Array) -> Array:
+        formula = Formula(space, np.array(candidate.tree), jnp.asarray(constants, x.dtype))
+        return jnp.vectorize(formula, signature="(d)->()")(x)
+
+    def u(x: Any) -> Array:
+        x = checks.floating(x)
+        if x.shape[-1:] != (space.dimension,):
+            raise ValueError(f"a point has {space.dimension} coordinates, along the last axis; got shape {x.shape}")
+        return mapped(x.astype(jnp.promote_types(x.dtype, jnp.float32)))
+
+    return u
+
+
+def expression(space: Space, candidate: Candidate, symbols: Sequence[Any], digits: int | None = None) -> Any:
+    """Returns the formula in SymPy, multiplied out if that is shorter."""
+
+    def number(constant: Any) -> Any:
+        value = float(str(constant) if digits is None else f"{constant:.{digits}g}")
+        return sympy().Integer(value) if value.is_integer() and abs(value) < 1e6 else sympy().Float(value)
+
+    tree = candidate.tree
+    inner, rows = ([list(map(number, row)) for row in part] for part in space.split(candidate.constants))
+    leaves = [
+        sympy().Add(*(w * space.unary[index].written(x) for w, x in zip(row, symbols, strict=False) if w), row[-1])
+        for index, row in zip(tree[space.inner :], rows, strict=False)
+    ]
+    written = space.upward(
+        tree, inner, leaves, lambda i, y: space.unary[i].written(y), lambda i, a, b: space.binary[i].written(a, b)
+    )[0]
+    if digits is not None:
+        return written
+    forms = [sympy().signsimp(written), written]
+    if np.count_nonzero(candidate.constants) <= 12:  # others would only blow up
+        forms.insert(0, sympy().expand_mul(written))
+    return min(forms, key=sympy().count_ops)
