@@ -97,7 +97,7 @@ def throughput():
 
 
 def learning():
-    """Short fits until a planted formula of depth 3 is found. Medians; a search that fails counts all its fits."""
+    """Short fits for each planted formula of depth 3 that is found: those of all the searches, over the successes."""
     x = np.random.default_rng(0).uniform(-1.5, 1.5, (160, 4))
     a, b, c, d = x.T
     targets = {
@@ -108,12 +108,19 @@ def learning():
         "exp(a·cos b)·(c² + sin d)": np.exp(a * np.cos(b)) * (c**2 + np.sin(d)),
     }
     options = {"depths": [3], "rounds": harness.sized(smoke=1, cpu=200)}
+    totals = np.zeros((2, 2))
     for name, y in list(targets.items())[: harness.sized(smoke=1, cpu=None)]:
         search = functools.partial(rg.fex.search, rg.fex.regression(x, y), 4, **options)
         runs = [[search(key, **rate) for key in jax.random.split(KEY, SEEDS)] for rate in ({}, {"learning_rate": 0})]
-        counts = (float(np.median([run.scored for run in group])) for group in runs)
-        found = {label: sum(run.exact for run in group) for label, group in zip(("found", "peer's"), runs, strict=True)}
-        yield harness.row(name, "uniform random search", *counts, "fits", **found)
+        sums = np.sum([[(run.scored, run.exact) for run in group] for group in runs], 1)
+        totals += sums
+        yield per_success(name, sums)
+    yield per_success("all of them", totals)
+
+
+def per_success(name, sums):
+    counts = (float(fits / found) if found else np.inf for fits, found in sums)
+    return harness.row(name, "uniform random search", *counts, "fits", found=int(sums[0, 1]), peers=int(sums[1, 1]))
 
 
 if __name__ == "__main__":

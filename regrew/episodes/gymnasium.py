@@ -1,5 +1,6 @@
 """Gymnasium environments, stepped on the host from inside the compiled loop."""
 
+import functools
 import secrets
 import weakref
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from regrew import spaces
-from regrew.core.host import guarded
+from regrew.core import host
 from regrew.core.types import Array, Key, Tree
 from regrew.episodes.env import Simulator
 
@@ -75,7 +76,7 @@ class Hosted(Simulator):
                 raise
             return jax.tree.map(lambda shape, leaf: np.asarray(leaf, shape.dtype), shapes, result)
 
-        return io_callback(guarded(call, lambda *_: shapes), shapes, *args, ordered=True)
+        return host.call(functools.partial(io_callback, ordered=True), call, lambda *_: shapes, *args)
 
     def _reset(self, where: np.ndarray, seeds: np.ndarray, observations: Tree) -> Tree:
         self.ticket = np.int32(secrets.randbits(30) + 2)

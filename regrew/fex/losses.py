@@ -156,7 +156,7 @@ def regression(x: Any, y: Any) -> LeastSquares:
         y: (rows,).
     """
     names = list(x.keys()) if hasattr(x, "keys") else None
-    inputs, outputs = Rows(x, "x").columns, Rows({"y": y}, "").columns["y"]
+    inputs, outputs = Rows(x, "x").columns, Rows(np.asarray(y), "y").columns
     inputs = np.asarray(inputs if names is None else np.column_stack([inputs[name] for name in names]), float)
     inputs, outputs = inputs[:, None] if inputs.ndim == 1 else inputs, np.asarray(outputs, float)
     if inputs.ndim != 2 or outputs.shape not in ((len(inputs),), (len(inputs), 1)):

@@ -62,7 +62,7 @@ def expression(space: Space, candidate: Candidate, symbols: Sequence[Any], digit
     """Returns the formula in SymPy, multiplied out if that is shorter."""
 
     def number(constant: Any) -> Any:
-        value = float(str(constant) if digits is None else f"{constant:.{digits}g}")
+        value = float(f"{constant:.{digits}g}" if digits else str(candidate.constants.dtype.type(constant)))
         return sympy().Integer(value) if value.is_integer() and abs(value) < 1e6 else sympy().Float(value)
 
     tree = candidate.tree
@@ -79,4 +79,5 @@ def expression(space: Space, candidate: Candidate, symbols: Sequence[Any], digit
     forms = [sympy().signsimp(written), written]
     if np.count_nonzero(candidate.constants) <= 12:  # others would only blow up
         forms.insert(0, sympy().expand_mul(written))
+    forms = [form.xreplace({factor: number(factor) for factor in form.atoms(sympy().Float)}) for form in forms]
     return min(forms, key=sympy().count_ops)

@@ -212,3 +212,9 @@ def test_logged_estimates_and_their_gradients(options, estimate):
 def test_a_bad_log_is_named(log_probs, rewards, message):
     with pytest.raises(ValueError, match=message):
         rg.logged(arm_log_prob, ARMS, log_probs, rewards)
+
+
+def test_a_host_score_keeps_every_digit_in_a_float64_block(float64):
+    problem = rg.Problem(lambda theta, key: theta, None, score=rg.host(lambda batch: batch * (1 + 1e-12)))
+    evaluate = jax.vmap(lambda theta: rg.evaluate(problem, theta, jax.random.key(0), 2).mean)
+    np.testing.assert_allclose(jax.jit(evaluate)(np.array([0.1, 0.3])) / (1 + 1e-12), [0.1, 0.3], rtol=1e-15)

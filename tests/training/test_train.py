@@ -187,7 +187,9 @@ def test_history_summary_and_callback():
 
 
 @pytest.mark.parametrize("where", ["callback", "score"])
-def test_ctrl_c_returns_the_run_so_far(where):
+def test_ctrl_c_returns_the_run_so_far(where, request):
+    ignored_in_the_background = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, ignored_in_the_background))
     calls = []
 
     def score(x):
