@@ -10,7 +10,7 @@ from regrew.core.types import Array
 from regrew.episodes.moments import Moments
 from regrew.problems.lanes import Lanes
 
-_RANDOM_FEATURES = 64
+_RANDOM_FEATURES = 64, 192  # the fewest and the most: between them, one for every two inputs
 _MOST_LINEAR = 32  # an input this short is among the features itself
 _FORGETTING = 0.95  # for each batch
 _RIDGE = 1e-4
@@ -26,7 +26,7 @@ class Critic(NamedTuple):
 
     @staticmethod
     def start(inputs: int, channels: int) -> "Critic":
-        size = 1 + _RANDOM_FEATURES + (inputs if inputs <= _MOST_LINEAR else 0)
+        size = 1 + len(_random_layer(inputs)[1]) + (inputs if inputs <= _MOST_LINEAR else 0)
         equations, weights = jnp.zeros((size, size + channels)), jnp.zeros((size, channels))
         return Critic(Moments.start((inputs,)), equations, jnp.zeros(()), weights)
 
@@ -57,8 +57,6 @@ class Critic(NamedTuple):
 @functools.cache
 def _random_layer(inputs: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns directions of several steepnesses, and thresholds across the data's range."""
-    random = np.random.default_rng(0)
-    kernel = random.normal(0, inputs**-0.5, (inputs, _RANDOM_FEATURES)) * np.exp(
-        random.uniform(-0.7, 0.7, _RANDOM_FEATURES)
-    )
-    return kernel.astype(np.float32), random.uniform(-1.5, 1.5, _RANDOM_FEATURES).astype(np.float32)
+    random, size = np.random.default_rng(0), np.clip(inputs // 2, *_RANDOM_FEATURES)
+    kernel = random.normal(0, inputs**-0.5, (inputs, size)) * np.exp(random.uniform(-0.7, 0.7, size))
+    return kernel.astype(np.float32), random.uniform(-1.5, 1.5, size).astype(np.float32)

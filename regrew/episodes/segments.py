@@ -17,7 +17,7 @@ from regrew.episodes.with_critic import Learned, Schedule, WithCritic
 from regrew.problems import base, surrogate
 from regrew.problems.lanes import Lanes
 
-_NOVELTY = 0.01  # small beside a real reward, so that the critic soon forgets it
+_NOVELTY = 0.001  # small beside a real reward, so that the critic soon forgets it
 _ENTROPY = 0.01  # beside advantages of size 1
 
 

@@ -72,9 +72,9 @@ def sampled(
         batch_size: Episodes a round: 1,024 for numbered states, else 8.
         inner_steps: Adam steps a round: 200 for numbered states, else 100.
         critic: A flax module from an observation to one number. None is a table or a small network.
-        learning_rate: Adam's first rate on the policy: 0.05 for a table or one layer, else 0.001.
+        learning_rate: Adam's first rate on the policy: 0.05 for a table or one layer, else 0.002.
         lookahead: The weight, from 0 to 1, of the gradient through V(x′). At 1 a round minimizes the error
-            as stated. That is the default but for the "fitted" loss, which takes 0.2: a network critic that
+            as stated. That is the default but for the "fitted" loss, which takes 0.1: a network critic that
             follows the whole gradient flattens the differences between actions.
     """
     if not isinstance(problem, Episodes):
@@ -95,7 +95,7 @@ def sampled(
     for name, rate in {"eta": eta, "alpha": alpha, "learning_rate": learning_rate}.items():
         if rate is not None:
             checks.positive(name, rate)
-    lookahead = (0.2 if loss == "fitted" else 1.0) if lookahead is None else lookahead
+    lookahead = (0.1 if loss == "fitted" else 1.0) if lookahead is None else lookahead
     checks.fraction("lookahead", lookahead)
     episodes, steps = (1024, 200) if numbered else (8, 100)  # with fewer, rare states commit too soon
 
@@ -215,7 +215,7 @@ class _Rounds:
             # With the usual eps, Adam blows rounding up into steps along the constant that Q ignores.
             return optax.adam(optax.cosine_decay_schedule(rate, self.inner_steps), eps=1e-5)  # pyright: ignore
 
-        rates = (0.05, 1e-3) if self.learning_rate is None else (self.learning_rate, self.learning_rate)
+        rates = (0.05, 2e-3) if self.learning_rate is None else (self.learning_rate, self.learning_rate)
         parts = Weights(adam(weights.policy, *rates), adam(weights.critic, 0.01, 3e-3), adam(weights.tilt, 0.05, 1e-3))
         return optax.partition(parts._asdict(), Weights(*Weights._fields))  # pyright: ignore
 
