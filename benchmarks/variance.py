@@ -130,12 +130,12 @@ def control():
 
 
 def exact_goals():
-    """Until the exact objective has closed 99% of its gap."""
+    """Until the exact objective has closed 99.9% of its gap."""
 
     def closed(value, first, best):
-        return lambda params, _: value(params) >= best - 0.01 * (best - first)
+        return lambda params, _: value(params) >= best - 0.001 * (best - first)
 
-    case, grid = cases.regulator(), {"sizes": [4, 16, 64, 256], "budget": 50_000}
+    case, grid = cases.regulator(), {"sizes": [4, 32, 256], "budget": 50_000}
     value = lambda params: cases.regulator_value(params.weights["theta"])  # noqa: E731
     start = cases.with_theta(0.0)
     yield from tuned(

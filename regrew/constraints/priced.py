@@ -76,6 +76,7 @@ class Priced(Wrapper):
         terms = self.problem.surrogate(params, batch, FRESH)
         variance = jnp.var(lanes.size * terms.values, axis=0, where=terms.log_weight[:, None] > -jnp.inf)
         mean = channels(report.metrics["reward"], report.metrics["cost"])
+        variance = jnp.where(variance > (16 * jnp.finfo(variance.dtype).eps * mean) ** 2, variance, 0)  # not rounding
         # Segments report one mean for all lanes, so its error shows only from batch to batch.
         independent = 1 if find(PerLane, own) else lanes.size
         new = Moments(*(jnp.asarray(part, float) for part in (lanes.size, mean, variance, independent)))

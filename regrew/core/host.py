@@ -25,7 +25,9 @@ def catching() -> Iterator[list[BaseException]]:
         _catchers[:] = [other for other in _catchers if other is not caught]
 
 
-def call(callback: Callable[..., Tree], function: Callable[..., Tree], shapes: Callable[..., Tree], *args: Tree) -> Tree:
+def call(
+    callback: Callable[..., Tree], function: Callable[..., Tree], shapes: Callable[..., Tree], *args: Tree
+) -> Tree:
     """Runs `function` on NumPy arrays through one of JAX's callbacks; its result is shaped like `shapes(*args)`.
 
     Under `catching`, a failure stops the loop with NaN. 64-bit numbers travel as pairs of words, since the
@@ -49,7 +51,9 @@ def call(callback: Callable[..., Tree], function: Callable[..., Tree], shapes: C
     def on_host(*words: Tree) -> Tree:
         return jax.tree.map(_packed, guarded(*jax.tree.map(_unpacked, jax.tree.map(np.array, words), dtypes)))
 
-    words = callback(on_host, jax.eval_shape(lambda tree: jax.tree.map(_packed, tree), result), *jax.tree.map(_packed, args))
+    words = callback(
+        on_host, jax.eval_shape(lambda tree: jax.tree.map(_packed, tree), result), *jax.tree.map(_packed, args)
+    )
     return jax.tree.map(lambda words, like: _unpacked(words, like.dtype), words, result)
 
 

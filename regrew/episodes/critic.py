@@ -14,6 +14,7 @@ _RANDOM_FEATURES = 64, 192  # the fewest and the most: between them, one for eve
 _MOST_LINEAR = 32  # an input this short is among the features itself
 _FORGETTING = 0.95  # for each batch
 _RIDGE = 1e-4
+_PRIOR = 0.1  # samples' worth of further ridge, which steadies a fit to fewer samples than features
 
 
 class Critic(NamedTuple):
@@ -50,7 +51,8 @@ class Critic(NamedTuple):
         batch = lanes.combine(jnp.tensordot(features, equations, ((0, 1), (0, 1)), precision="highest"))
         count = _FORGETTING * self.seen + 1
         equations, size = self.equations + (batch - self.equations) / count, len(batch)
-        solution = jnp.linalg.solve(equations[:, :size] + _RIDGE * jnp.eye(size), equations[:, size:])
+        ridge = _RIDGE + _PRIOR / (count * len(features) * lanes.size)
+        solution = jnp.linalg.solve(equations[:, :size] + ridge * jnp.eye(size), equations[:, size:])
         return Critic(self.inputs, equations, count, solution)
 
 

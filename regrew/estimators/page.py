@@ -13,6 +13,7 @@ from regrew.estimators.recursive import Recursion, State, by_coin, own_key, recu
 from regrew.problems.base import BaseProblem, checked
 
 _MOST_PARTS = 8
+_SHARE = 0.25  # of the squared gradient that its error's variance may reach
 
 
 def page(
@@ -32,7 +33,7 @@ def page(
     Given either optional number, this is the method as printed (Liang and Yang, arXiv 2401.12508), and the
     other takes the theory's value: √batch_size, or p = small / (large + small). Given neither, it sizes its
     corrections and times its refreshes from the variance that it measures, so as to stay about as accurate as
-    one large batch; where steps are too long for that to save samples, it refreshes every time.
+    one large batch, or within half the gradient's length if that is looser; where steps are too long for that to save samples, it refreshes every time.
 
     The history gains "refreshed" and "effective_fraction", the weights' effective sample size over their number.
     """
@@ -48,6 +49,7 @@ class Plan(NamedTuple):
     roughness: Array  # a correction's variance over a plain sample's, for each unit of ‖θ⁺ − θ‖²
     error: Array  # the variance that corrections have added since the refresh, over the refresh's own
     spent: Array  # their samples
+    noise: Array  # a refresh's variance; 0 until it has been measured
 
 
 def _steered(recursion: Recursion) -> Method:
@@ -60,7 +62,7 @@ def _steered(recursion: Recursion) -> Method:
     large, part = recursion.large.size, recursion.small.size
 
     def init(params: Params) -> State:
-        return recursion.init(params)._replace(plan=Plan(*jnp.zeros(3, jnp.float32)))
+        return recursion.init(params)._replace(plan=Plan(*jnp.zeros(4, jnp.float32)))
 
     def correct(state: State, params: Params, key: Key, parts: Array, length: Array) -> State:
         def add_part(loop: tuple[State, Params, Array], index: Array) -> tuple[State, Params, Array]:
@@ -76,26 +78,38 @@ def _steered(recursion: Recursion) -> Method:
         (state, sums, squares), _ = jax.lax.scan(maybe_add, start, jnp.arange(_MOST_PARTS))
         plain, correction = jnp.maximum(squares - jnp.stack([_square(tree) for tree in sums]) / parts, 0)
         ratio = jnp.nan_to_num(jnp.minimum(correction / (plain + 1e-30), 1), nan=1)
-        roughness, error, spent = state.plan
+        roughness, error, spent, noise = state.plan
+        measured = plain * part / ((parts - 1) * large)
+        noise = jnp.where(noise > 0, 0.7 * noise + 0.3 * measured, measured)
         roughness = jnp.where(length > 0, 0.7 * roughness + 0.3 * ratio / (length + 1e-30), roughness)
-        plan = Plan(roughness, error + roughness * length * large / (parts * part), spent + parts * part)
+        plan = Plan(roughness, error + roughness * length * large / (parts * part), spent + parts * part, noise)
         estimate = optax.tree.cast_like(optax.tree.add_scale(state.estimate, 1 / parts, sums[1]), params)
         return state._replace(estimate=estimate, plan=jax.lax.stop_gradient(plan))
 
     def advance(state: State, params: Params, key: Key) -> State:
         length = jax.lax.stop_gradient(_square(optax.tree.sub(params, state.point)))
-        ratio = state.plan.roughness * length
+        allowed = _allowance(state)
+        ratio = state.plan.roughness * length / allowed
         parts = jnp.clip(jnp.ceil(large * jnp.sqrt(ratio) / part), 2, _MOST_PARTS)
-        affordable = (state.plan.error + ratio * large / (parts * part) <= 1) & (3 * parts * part <= large)
+        affordable = (state.plan.error / allowed + ratio * large / (parts * part) <= 1) & (3 * parts * part <= large)
         attempt = (state.taken > 0) & affordable & (state.plan.spent < large)
         state = jax.lax.cond(attempt, correct, lambda state, *_: state, state, params, key, parts, length)
-        refresh = ~attempt | (state.plan.error > 2)
+        refresh = ~attempt | (state.plan.error > 2 * _allowance(state))
         # Without corrections nothing is measured, so the fear of them must fade.
-        fresh = Plan(state.plan.roughness * jnp.where(state.plan.spent > 0, 1, 0.9), *jnp.zeros(2, jnp.float32))
+        fresh = Plan(
+            state.plan.roughness * jnp.where(state.plan.spent > 0, 1, 0.9), *jnp.zeros(2, jnp.float32), state.plan.noise
+        )
         state = jax.lax.cond(refresh, recursion.refreshed, lambda state, *_: state, state, params, key)
         return state._replace(plan=select(refresh, fresh, state.plan))
 
     return recursive(init, advance)
+
+
+def _allowance(state: State) -> Array:
+    """Returns the variance that corrections may add, over a refresh's: 1, or more where the gradient is long."""
+    _, error, _, noise = state.plan
+    signal = jax.lax.stop_gradient(_square(state.estimate)) / jnp.where(noise > 0, noise, jnp.inf) - 1 - error
+    return jnp.clip(_SHARE * signal, 1, 1e30)
 
 
 def _square(tree: Params) -> Array:

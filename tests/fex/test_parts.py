@@ -79,7 +79,8 @@ def test_an_integrals_residual_ignores_only_its_noise():
 
 
 @pytest.mark.parametrize(
-    "name", ["poisson", "conservation", "schrodinger", "helmholtz", "heat", "gaussian_well", "burgers", "wave", "reaction"]
+    "name",
+    ["poisson", "conservation", "schrodinger", "helmholtz", "heat", "gaussian_well", "burgers", "wave", "reaction"],
 )
 def test_each_equation_holds_for_its_solution(name):
     equation = getattr(equations, name)(3)

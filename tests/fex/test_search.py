@@ -36,7 +36,9 @@ def test_a_planted_formula_is_recovered_from_exact_and_from_noisy_data(formula):
     noisy = regress(y + 0.01 * y.std() * np.random.default_rng(1).normal(size=len(y)))
     assert not noisy.exact
     assert noisy.expression.atoms(sympy.Function, sympy.Pow) != set()
-    assert {type(part) for part in noisy.expression.atoms(sympy.Function)} == set(map(type, formula.atoms(sympy.Function)))
+    assert {type(part) for part in noisy.expression.atoms(sympy.Function)} == set(
+        map(type, formula.atoms(sympy.Function))
+    )
     assert np.std(noisy.function(X) - y) < 0.003 * y.std()  # 240 rows leave 0.01·√(3/240) ≈ 0.001
     assert 0.5 < noisy.loss / (0.01 * y.std()) ** 2 < 2
     for result in (exact, noisy, *noisy.runners_up):
