@@ -1,6 +1,7 @@
 """The manual's examples and the notebooks run, the reference is whole, and layers import downward."""
 
 import ast
+import operator
 import pathlib
 import re
 import subprocess
@@ -22,7 +23,9 @@ LAYERS = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
 def test_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
@@ -58,6 +61,14 @@ def test_the_manuals_adapter_runs_a_pgx_game():
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     assert [name for name in rg.__all__ if not re.search(rf"`rg\.{name}\b", reference)] == []
+
+
+def test_each_formula_names_a_function_and_a_test_that_exist():
+    page = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    for name in re.findall(r"`rg\.([\w.]+)`", page):
+        assert callable(operator.attrgetter(name)(rg))
+    for path, test in re.findall(r"`([\w/.]+)::(\w+)`", page):
+        assert f"def {test}(" in (ROOT / "tests" / path).read_text(encoding="utf-8")
 
 
 def test_layers_import_downward():

@@ -16,7 +16,7 @@ from regrew.episodes import networks
 from regrew.episodes.env import Simulator
 from regrew.episodes.moments import Moments
 from regrew.problems.lanes import Lanes
-from regrew.prox.leaves import expression
+from regrew.prox.leaves import matcher
 
 
 class Policy:
@@ -44,7 +44,7 @@ class Policy:
             network = (Default if self.states is None else table)(_outputs(self.actions))
         self.network = networks.pure(network)
         if frozen is not None:
-            self.network = networks.with_frozen(self.network, expression(frozen).search)
+            self.network = networks.with_frozen(self.network, matcher(frozen))
         if mask is None and isinstance(self.example, dict) and "action_mask" in self.example:
             mask = lambda observation: observation["action_mask"]  # noqa: E731
         if mask is not None and not isinstance(self.actions, spaces.Discrete | spaces.MultiDiscrete):

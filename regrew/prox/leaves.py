@@ -61,15 +61,16 @@ def same_step(step: Any, leaves: Leaves) -> Leaves:
     return each(lambda leaf: steps[leaf.dtype], leaves)
 
 
-def expression(pattern: str) -> re.Pattern[str]:
-    """Compiles a pattern so that it matches whole parts of a path, with a lone `*` for any text."""
+def matcher(pattern: str) -> Callable[[str], bool]:
+    """Matches whole parts of a path, with a lone `*` for any text. nnx's `layers/0` also reads as linen's `layers_0`."""
     if not isinstance(pattern, str):
         raise TypeError(f'pattern must be a string, such as "kernel"; got {pattern!r}')
     wild = re.sub(r"(?<![.\])])(?<!\\\w)\*", ".*", pattern)
     try:
-        return re.compile(f"(?:^|/)(?:{wild})(?:/|$)")
+        search = re.compile(f"(?:^|/)(?:{wild})(?:/|$)").search
     except re.error as error:
         raise ValueError(f"pattern {pattern!r} is not a regular expression: {error}") from None
+    return lambda path: bool(search(path) or search(re.sub(r"/(?=\d+(/|$))", "_", path)))
 
 
 def select(params: Params, patterns: tuple[str, ...]) -> list[str]:
@@ -78,7 +79,7 @@ def select(params: Params, patterns: tuple[str, ...]) -> list[str]:
     if not patterns and isinstance(params, PolicyParams):
         return list(flatten(PolicyParams(params.weights)))
     for pattern in patterns:
-        matches = list(filter(expression(pattern).search, paths))
+        matches = list(filter(matcher(pattern), paths))
         if not matches:
             raise ValueError(f"pattern {pattern!r} matches no leaf. The paths are: {', '.join(paths)}")
         paths = matches

@@ -67,7 +67,7 @@ class Regularizer:
 
         The pattern is a regular expression for whole parts of the path; a lone `*` stands for any text.
         """
-        leaves.expression(pattern)
+        leaves.matcher(pattern)
         return Regularizer(self.terms, tuple((*patterns, pattern) for patterns in self.patterns))
 
     def scale(self, factor: Scalar) -> "Regularizer":

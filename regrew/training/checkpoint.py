@@ -1,7 +1,6 @@
 """A folder that a run saves itself to, and resumes from."""
 
 import concurrent.futures
-import importlib.metadata
 import pathlib
 import shutil
 import time
@@ -43,12 +42,7 @@ class Checkpoint:
             "start": storage.digest(start.steps, *jax.tree.leaves(start.params)),
             "method or its settings": program.digest + storage.digest(*program.constants),
         }
-        libraries = ("regrew", "jax", "jaxlib", "optax", "flax")
-        self.versions = [
-            *map(importlib.metadata.version, libraries),
-            jax.default_backend(),
-            jax.device_count(),
-        ]
+        self.versions = storage.versions()
         self.writer = concurrent.futures.ThreadPoolExecutor(1)
         self.writing, self.saved, self.next = None, -1, time.monotonic() + SECONDS
 

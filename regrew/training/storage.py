@@ -5,6 +5,7 @@ each array, and `arrays/`, an orbax checkpoint of the leaves by number. Nothing 
 """
 
 import hashlib
+import importlib.metadata
 import json
 import os
 import pathlib
@@ -53,6 +54,12 @@ def digest(*arrays: Any) -> str:
         total.update(f"{array.shape}{array.dtype}".encode())
         total.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return total.hexdigest()
+
+
+def versions() -> list[Any]:
+    """Returns what a compiled program's text depends on, besides the code that was traced."""
+    libraries = ("regrew", "jax", "jaxlib", "optax", "flax")
+    return [*map(importlib.metadata.version, libraries), jax.default_backend(), jax.device_count()]
 
 
 def write(folder: pathlib.Path, arrays: list[Any], details: dict[str, Any]) -> None:

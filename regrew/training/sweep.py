@@ -1,6 +1,7 @@
 """Many runs in one compiled program."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,8 +17,11 @@ from regrew.core.types import Array, Key, Method, Params
 from regrew.problems.sharded import Split
 from regrew.training import progress as bars
 from regrew.training.run import Run
+from regrew.training.storage import Path
+from regrew.training.sweep_folder import SweepFolder
 from regrew.training.train import train
 
+_SAVES = 8
 _CPU_CHUNK_BYTES = 2**26  # more members at once than this only cost memory
 
 
@@ -77,6 +81,7 @@ def sweep(
     grid: Mapping[str, Sequence[float]] | None = None,
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
+    checkpoint: Path | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Sweep:
@@ -92,6 +97,7 @@ def sweep(
         grid: The values of each hyperparameter.
         chunk_size: The members that run at once; by default as many as suit the device's memory.
         mesh: Devices to split the members over.
+        checkpoint: A folder that each finished chunk is saved to, and that the same sweep resumes from.
         progress: Whether to show a bar. Ctrl-C returns the members that have finished.
         **options: `until`, `monitor`, `every` and `output`, as for `train`.
     """
@@ -108,10 +114,14 @@ def sweep(
         made = method(**{name: label[name] for name in grid or ()}) if callable(method) else method
         return train(made, params(init_key) if callable(params) else params, run_key, steps, **options)
 
-    pure, constants = hoist(member, key, {name: values[0] for name, values in labels.items()})
+    example = {name: values[0] for name, values in labels.items()}
+    pure, constants = hoist(member, key, example)
+    folder = None if checkpoint is None else SweepFolder(checkpoint, pure, constants, key, example, labels)
     total, devices = len(labels["seed"]), 1 if mesh is None else mesh.size
     if chunk_size is None:
         chunk_size = devices * _members_that_fit(pure, total)
+        if folder is not None and jax.default_backend() == "cpu":  # where small chunks cost little
+            chunk_size = min(chunk_size, max(devices, total // _SAVES))
     chunks = -(-total // checks.count("chunk_size", chunk_size))
     size = devices * -(-total // (chunks * devices))
 
@@ -123,18 +133,23 @@ def sweep(
     def chunk(first: int) -> dict[str, np.ndarray]:
         return {name: values[np.minimum(np.arange(first, first + size), total - 1)] for name, values in labels.items()}
 
-    program, pieces = programs.build(members, constants, key, chunk(0)), []
-    with bars.bar(progress, total, unit="run") as bar:
+    pieces = [] if folder is None else folder.pieces()
+    done = sum(len(piece.steps) for piece in pieces)
+    with bars.bar(progress, total, done, unit="run") as bar:
         try:
-            for first in range(0, total, size):
-                pieces.append(multihost_utils.process_allgather(program(key, chunk(first)), tiled=True))
-                bar.update(min(size, total - first))
+            program = programs.build(members, constants, key, chunk(0)) if done < total else None
+            while program is not None and done < total:
+                piece = multihost_utils.process_allgather(program(key, chunk(done)), tiled=True)
+                pieces.append(jax.tree.map(operator.itemgetter(slice(total - done)), piece))
+                if folder is not None:
+                    folder.add(done, pieces[-1])
+                bar.update(len(pieces[-1].steps))
+                done += size
         except KeyboardInterrupt:
             if not pieces:
                 raise
-    done = min(total, size * len(pieces))
-    runs = jax.tree.map(lambda *leaves: np.concatenate(leaves)[:done], *pieces)
-    return Sweep(runs, {name: values[:done] for name, values in labels.items()})
+    runs = jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
+    return Sweep(runs, {name: values[: len(runs.steps)] for name, values in labels.items()})
 
 
 def _labels(grid: Mapping[str, Sequence[float]], seeds: int) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 import functools
 
+import equations
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +9,6 @@ import sympy
 from hypothesis import given
 from hypothesis import strategies as st
 
-import equations
 import regrew as rg
 from regrew.fex import controller, fitting, operators, refinement, results, trees
 

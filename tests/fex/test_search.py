@@ -1,3 +1,4 @@
+import equations
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +6,6 @@ import pandas as pd
 import pytest
 import sympy
 
-import equations
 import regrew as rg
 from regrew.fex import controller
 

@@ -165,3 +165,12 @@ def test_gradient_mapping():
 )
 def test_subdifferential_distance(regularizer, point, gradient, expected, float64):
     np.testing.assert_allclose(prox.subdifferential_distance(regularizer, point, gradient), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("pattern", ["layers_0/kernel", "layers/0/kernel", "layers_[01]/kernel"])
+def test_an_nnx_sequence_answers_to_linens_paths_too(pattern):
+    from flax import nnx
+
+    layers = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), nnx.tanh, nnx.Linear(1, 1, rngs=nnx.Rngs(1))
+    state = nnx.state(nnx.Sequential(*layers))
+    assert rg.prox.l1(1.0).on(pattern).value(state) == abs(layers[0].kernel[...].item())

@@ -9,6 +9,7 @@ from cases import KEY
 
 import regrew as rg
 from regrew.training.sweep import member_keys
+from regrew.training.sweep_folder import SweepFolder
 
 matplotlib.use("agg")
 PROBLEM, GRID = cases.distance().problem, {"rate": [0.05, 0.1], "strength": [0.1, 0.5, 2]}
@@ -79,3 +80,25 @@ def test_plots_show_the_data(sweep):
         0,
         0,
     ]
+
+
+def test_an_interrupted_sweep_resumes_and_another_is_refused(sweep, tmp_path, monkeypatch):
+    def run(key=KEY, steps=40, **options):
+        return rg.sweep(method, init, key, steps, seeds=3, grid=GRID, checkpoint=tmp_path, **options)
+
+    def add(self, first, piece, real=SweepFolder.add):
+        real(self, first, piece)
+        if first:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SweepFolder, "add", add)
+        assert len(run(chunk_size=4)) == 8
+    resumed = run(chunk_size=6)
+    assert sorted(path.name[-2:] for path in tmp_path.iterdir()) == ["00", "04", "08", "14"]
+    np.testing.assert_allclose(resumed.runs.params, sweep.runs.params, atol=1e-5)
+    np.testing.assert_array_equal(run().runs.history["reward"], resumed.runs.history["reward"])
+    assert len(rg.plot.curves(resumed).lines) == 6
+    for other, message in (({"key": jax.random.key(9)}, "its key"), ({"steps": 41}, "steps differ")):
+        with pytest.raises(rg.CheckpointError, match=message):
+            run(**other)

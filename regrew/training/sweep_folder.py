@@ -1,0 +1,57 @@
+"""A folder that a sweep saves its finished members to."""
+
+import hashlib
+import pathlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from regrew.core import checks
+from regrew.core.control import Pure
+from regrew.core.types import Key, Tree
+from regrew.training import storage
+from regrew.training.run import Run
+from regrew.training.storage import CheckpointError
+
+
+class SweepFolder:
+    """Holds `runs_<first member>` for each chunk. Chunks may differ in size from one call to the next."""
+
+    def __init__(
+        self, folder: storage.Path, member: Pure, constants: list[Any], key: Key, example: Tree, labels: Tree
+    ) -> None:
+        checks.optional("orbax.checkpoint", "checkpoint")
+        self.folder, self.shapes = pathlib.Path(folder), member.shapes
+        self.folder.mkdir(parents=True, exist_ok=True)
+        text = jax.jit(lambda *args: member(*args)).lower(constants, key, example).as_text()
+        self.identity = {
+            "key": storage.digest(key),
+            "grid or seeds": ",".join(labels) + storage.digest(*labels.values()),
+            "method, start or steps": hashlib.sha256(text.encode()).hexdigest() + storage.digest(*constants),
+        }
+
+    def pieces(self) -> list[Run]:
+        """Returns the saved chunks, up to the first that is missing."""
+        pieces, done = [], 0
+        while self._path(done).exists():
+            try:
+                arrays, details = storage.read(self._path(done))
+            except CheckpointError as error:
+                raise CheckpointError(f"{error}. Remove it and those after it to run them again") from error
+            other = [name for name, digest in self.identity.items() if details["identity"][name] != digest]
+            fitting = [array.shape[1:] for array in arrays] == [leaf.shape for leaf in jax.tree.leaves(self.shapes)]
+            upgraded = other == ["method, start or steps"] and details["versions"] != storage.versions() and fitting
+            if other and not upgraded:
+                raise CheckpointError(f"{self.folder} holds a different sweep: its {' and '.join(other)} differ")
+            pieces.append(jax.tree.structure(self.shapes).unflatten(arrays))
+            done += len(arrays[0])
+        return pieces
+
+    def add(self, first: int, piece: Run) -> None:
+        if jax.process_index() == 0:
+            details = {"identity": self.identity, "versions": storage.versions()}
+            storage.write(self._path(first), list(map(np.asarray, jax.tree.leaves(piece))), details)
+
+    def _path(self, first: int) -> pathlib.Path:
+        return self.folder / f"runs_{first:010d}"
