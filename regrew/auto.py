@@ -28,6 +28,7 @@ _SHORT = 64  # episodes no longer than this are never cut
 _DIVERGENCE = 0.03  # for each decision and batch
 _RADIUS = 3 * _DIVERGENCE
 _CLIP = 0.2
+_ADAM = functools.partial(optax.adam, b2=0.99)  # forgets a poor start soon, but needs a trust region
 
 
 class Recommendation(optax.GradientTransformationExtraArgs):
@@ -84,7 +85,7 @@ def _in_segments(problem: Any, size: int | None) -> tuple[Method, str]:
         return lambda count: first / (1 + count / 30) ** 0.5
 
     def make(rate: Scalar) -> Method:
-        optimizer = proximal(None, rate, functools.partial(optax.adam, b2=0.99))
+        optimizer = proximal(None, rate, _ADAM)
         return reuse(problem, lanes, optimizer, steps=8, minibatches=2, clip=_CLIP, radius=_RADIUS)
 
     method = paced(make, 1e-3, divergence=fading(_DIVERGENCE), ceiling=fading(6e-3))
@@ -112,7 +113,7 @@ def _on_whole_samples(
     if limit is None and problem.has_score_term and not isinstance(kind, FiniteSum):
 
         def make(rate: Scalar) -> Method:
-            optimizer = proximal(regularizer, rate, optax.adam)
+            optimizer = proximal(regularizer, rate, _ADAM)
             return reuse(problem, size, optimizer, steps=steps, clip=_CLIP, radius=_radius(regularizer))
 
         method = paced(make, 1e-2 / steps, divergence=optax.constant_schedule(_DIVERGENCE))

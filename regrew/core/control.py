@@ -120,6 +120,13 @@ def everywhere(test: Callable[..., Array], *trees: Tree) -> Array:
     return functools.reduce(jnp.logical_and, (test(*group).all() for group in joined + large), jnp.array(True))
 
 
+def fold(combine: Any, table: Array) -> Array:
+    """Reduces the last axis. A short one is unrolled, so that XLA vectorizes across rows, in one pass."""
+    if table.shape[-1] > 16:
+        return combine.reduce(table, axis=-1)
+    return functools.reduce(combine, jnp.unstack(table, axis=-1))
+
+
 def zeros_of(function: Callable[..., Tree], *args: Tree) -> Tree:
     """Returns zeros shaped like `function(*args)`, without running it."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(function, *args))

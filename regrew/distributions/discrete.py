@@ -1,21 +1,14 @@
 """Choices and bits."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from regrew.core.control import fold
 from regrew.core.types import Array, Key
 from regrew.distributions.base import Distribution, precise, static
-
-
-def _along_choices(operation: Any, values: Array) -> Array:
-    """Reduces the last axis. A short one is written out, so that it fuses with its neighbours."""
-    if values.shape[-1] > 8:
-        return operation.reduce(values, axis=-1)
-    return functools.reduce(operation, [values[..., index] for index in range(values.shape[-1])])
 
 
 @jax.tree_util.register_dataclass
@@ -37,8 +30,8 @@ class Categorical(Distribution):
     def log_probs(self) -> Array:
         """NaN if the mask allows nothing."""
         logits = self._masked()
-        shifted = logits - jax.lax.stop_gradient(_along_choices(jnp.maximum, logits))[..., None]
-        return shifted - jnp.log(_along_choices(jnp.add, jnp.exp(shifted)))[..., None]
+        shifted = logits - jax.lax.stop_gradient(fold(jnp.maximum, logits))[..., None]
+        return shifted - jnp.log(fold(jnp.add, jnp.exp(shifted)))[..., None]
 
     def noise(self, key: Key, samples: tuple[int, ...] = ()) -> Array:
         logits = self._masked()
@@ -53,7 +46,7 @@ class Categorical(Distribution):
         log_probs = self.log_probs
         chosen = index[..., None] == jnp.arange(log_probs.shape[-1])
         known = (index >= 0) & (index < log_probs.shape[-1])
-        return self._summed(jnp.where(known, _along_choices(jnp.add, jnp.where(chosen, log_probs, 0)), -jnp.inf))
+        return self._summed(jnp.where(known, fold(jnp.add, jnp.where(chosen, log_probs, 0)), -jnp.inf))
 
     def mode(self) -> Array:
         return self.from_noise(0)

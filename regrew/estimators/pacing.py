@@ -62,6 +62,7 @@ def paced(
         else:
             state = state._replace(ceiling=jnp.float32(ceiling(state.taken)))
         following = jnp.minimum(state.ceiling, most)
+        state = state._replace(ceiling=following)
         if divergence is not None:
             found = jax.lax.stop_gradient(reports.merged(inner).metrics["divergence"])
             factor = jnp.fmax(jnp.minimum((divergence(state.taken) / jnp.abs(found)) ** 0.25, 1.2), 0.5)

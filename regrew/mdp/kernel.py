@@ -1,7 +1,7 @@
 """Transition probabilities, dense or sparse, as a linear map."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,6 @@ _UNROLLED = 16
 def take(table: Array, indices: Array) -> Array:
     """Returns `table[indices]` for indices known to be in range."""
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def fold(combine: Any, table: Array) -> Array:
-    """Reduces the last axis. A short one is unrolled, so that XLA vectorizes across rows, in one pass."""
-    if table.shape[-1] > _UNROLLED:
-        return combine.reduce(table, axis=-1)
-    return functools.reduce(combine, jnp.unstack(table, axis=-1))
 
 
 class Kernel(NamedTuple):

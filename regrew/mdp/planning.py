@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
+from regrew.core.control import fold
 from regrew.core.types import Array, Scalar
 from regrew.mdp.evaluation import occupancy
 from regrew.mdp.iteration import MAX_ITERATIONS, Discounted, iterate
-from regrew.mdp.kernel import fold
 from regrew.mdp.tabular import Tabular, require_tabular
 
 

@@ -62,7 +62,7 @@ def same_step(step: Any, leaves: Leaves) -> Leaves:
 
 
 def matcher(pattern: str) -> Callable[[str], bool]:
-    """Matches whole parts of a path, with a lone `*` for any text. nnx's `layers/0` also reads as linen's `layers_0`."""
+    """Matches whole parts of a path, with a lone `*` for any text. nnx's `layers/0` is also `layers_0`."""
     if not isinstance(pattern, str):
         raise TypeError(f'pattern must be a string, such as "kernel"; got {pattern!r}')
     wild = re.sub(r"(?<![.\])])(?<!\\\w)\*", ".*", pattern)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
-from regrew.core.control import anywhere
+from regrew.core.control import anywhere, fold
 from regrew.core.types import Array, Scalar, Tree
 from regrew.prox import arguments, solvers
 from regrew.prox.entrywise import l1
@@ -22,6 +22,7 @@ class _Along:
     """Groups that run along some axes. Reductions keep those axes, so they broadcast as they are."""
 
     def __init__(self, axis: Axis) -> None:
+        self.axis = axis
         self.sum = functools.partial(jnp.sum, axis=axis, keepdims=True)
         self.max = functools.partial(jnp.max, axis=axis, keepdims=True)
 
@@ -61,6 +62,11 @@ def norm(x: Array, groups: _Groups = _ROWS) -> Array:
     """Returns each group's norm, free of overflow and underflow, with a derivative of 0 at 0."""
 
     def solve(x: Array, groups: _Groups) -> Array:
+        if isinstance(groups, _Along) and groups.axis in (-1, x.ndim - 1) and x.ndim and 0 < x.shape[-1] <= 8:
+            peak = fold(jnp.maximum, jnp.abs(x))  # short rows fuse into one pass, which costs less than a branch
+            unit = jnp.where(peak > 0, peak, 1)
+            return (peak * jnp.sqrt(sum((column / unit) ** 2 for column in jnp.unstack(x, axis=-1))))[..., None]
+
         def rescaled() -> Array:
             peak = groups.max(jnp.abs(x))
             return peak * jnp.sqrt(groups.sum(solvers.divide(x, groups.spread(peak)) ** 2))

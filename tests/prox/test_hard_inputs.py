@@ -213,3 +213,11 @@ def test_nan_is_passed_on(regularizer):
 )
 def test_thresholds_need_no_sort(regularizer):
     assert "stablehlo.sort" not in jax.jit(regularizer.prox).lower(jnp.zeros(20_000)).as_text()
+
+
+@pytest.mark.parametrize("draw", ["normal", "uniform", "poisson"])
+def test_a_long_simplex_is_that_of_sorting(draw):
+    x = getattr(np.random.default_rng(0), draw)(size=20_011).astype(np.float32)
+    ordered = np.sort(x.astype(float))[::-1]
+    threshold = np.max((np.cumsum(ordered) - 3) / np.arange(1, len(x) + 1))
+    np.testing.assert_allclose(prox.simplex(total=3).prox(x), np.maximum(x - threshold, 0), atol=2e-6)

@@ -173,4 +173,4 @@ def test_an_nnx_sequence_answers_to_linens_paths_too(pattern):
 
     layers = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), nnx.tanh, nnx.Linear(1, 1, rngs=nnx.Rngs(1))
     state = nnx.state(nnx.Sequential(*layers))
-    assert rg.prox.l1(1.0).on(pattern).value(state) == abs(layers[0].kernel[...].item())
+    assert prox.l1(1.0).on(pattern).value(state) == abs(layers[0].kernel[...].item())
