@@ -17,6 +17,7 @@ sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
 import cases
 
 KEY, SEEDS = jax.random.key(0), harness.sized(smoke=2, cpu=20)
+GRID = {"sizes": [4, 32, 256], "budget": 50_000}
 REDUCED = {
     "page": rg.page,
     "svrpg": rg.svrpg,
@@ -129,13 +130,13 @@ def control():
         yield from tuned(task, problem, problem.init, reached, [8, 32], [0.03, 0.1, 0.01], 1000, optimizer=optax.adam)
 
 
+def closed(value, first, best, share=0.999):
+    return lambda params, _: value(params) >= first + share * (best - first)
+
+
 def exact_goals():
     """Until the exact objective has closed 99.9% of its gap."""
-
-    def closed(value, first, best):
-        return lambda params, _: value(params) >= best - 0.001 * (best - first)
-
-    case, grid = cases.regulator(), {"sizes": [4, 32, 256], "budget": 50_000}
+    case = cases.regulator()
     value = lambda params: cases.regulator_value(params.weights["theta"])  # noqa: E731
     start = cases.with_theta(0.0)
     yield from tuned(
@@ -144,7 +145,7 @@ def exact_goals():
         start,
         closed(value, value(start), -2.78670385),
         rates=[0.03, 0.1, 0.01, 0.003],
-        **grid,
+        **GRID,
     )
 
     mdp = rg.mdp.Tabular(cases.TRANSITIONS, cases.REWARDS, 0.9, [1, 0, 0])
@@ -158,9 +159,12 @@ def exact_goals():
         start,
         closed(value, value(start), 4.35874439),
         rates=[3, 10, 1, 0.3],
-        **grid,
+        **GRID,
     )
 
+
+def bandit():
+    """Until the exact objective has closed 99% of its gap; no method closes 99.9% within the budget."""
     contexts, l1 = jax.random.normal(KEY, (200, 20)), rg.prox.l1(0.01)
     payoffs = jax.nn.one_hot(contexts[:, :3].argmax(1), 3)
     policy = lambda weights, row: rg.distributions.Categorical(row[0] @ weights)  # noqa: E731
@@ -177,10 +181,10 @@ def exact_goals():
         "sparse bandit",
         problem,
         start,
-        closed(value, value(start), value(best)),
+        closed(value, value(start), value(best), 0.99),
         rates=[1, 3, 0.3, 0.1],
         regularizer=l1,
-        **grid,
+        **GRID,
     )
 
 
@@ -204,4 +208,4 @@ def correction():
 
 
 if __name__ == "__main__":
-    harness.run(large_batch, slopes, exact_goals, control, correction)
+    harness.run(large_batch, slopes, exact_goals, bandit, control, correction)

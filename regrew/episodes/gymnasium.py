@@ -31,7 +31,8 @@ class Hosted(Simulator):
         first: Any = source if self.make is None else self.make()
         if getattr(first, "step", None) is None:
             raise TypeError(f"the function given as env must return a Gymnasium environment; got {first!r}")
-        self.envs, self.vector, self.ticket = [first], hasattr(first, "num_envs"), np.int32(0)
+        self.envs: list[Any] = [first]
+        self.vector, self.ticket = hasattr(first, "num_envs"), np.int32(0)
         self.capacity = first.num_envs if self.vector else None if self.make else 1
         self.restartable = not self.vector
         self.space = first.single_observation_space if self.vector else first.observation_space

@@ -97,9 +97,8 @@ def _steered(recursion: Recursion) -> Method:
         state = jax.lax.cond(attempt, correct, lambda state, *_: state, state, params, key, parts, length)
         refresh = ~attempt | (state.plan.error > 2 * _allowance(state))
         # Without corrections nothing is measured, so the fear of them must fade.
-        fresh = Plan(
-            state.plan.roughness * jnp.where(state.plan.spent > 0, 1, 0.9), *jnp.zeros(2, jnp.float32), state.plan.noise
-        )
+        roughness, zero = state.plan.roughness * jnp.where(state.plan.spent > 0, 1, 0.9), jnp.float32(0)
+        fresh = Plan(roughness, zero, zero, state.plan.noise)
         state = jax.lax.cond(refresh, recursion.refreshed, lambda state, *_: state, state, params, key)
         return state._replace(plan=select(refresh, fresh, state.plan))
 

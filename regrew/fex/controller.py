@@ -57,13 +57,13 @@ class Controller:
         drawn = fitted = 0
         while True:
             self._asked.clear()
-            *position, _ = step(self.method, *self._position, key)
+            logits, state, _ = step(self.method, self._position[0], self._position[1], key)
             asked = self._asked if not drawn else [tree for tree in self._asked if tree not in self.cache]
             if not asked:
                 break
             drawn, fitted = drawn + len(asked), fitted + self._fit(asked)
         stale, was_uniform = 8 * fitted < drawn, self._position is self._uniform
-        self._position = self._uniform if stale else position  # a policy that finds nothing new starts afresh
+        self._position = self._uniform if stale else (logits, state)  # one that finds nothing new starts afresh
         return not (stale and was_uniform)
 
     def _fit(self, trees: list[Choices]) -> int:

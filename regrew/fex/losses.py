@@ -113,7 +113,7 @@ def _linearized(function: Callable[[Array], tuple[Array, Any]], point: Array) ->
     traced = jax.make_jaxpr(along)(point).jaxpr
     largest = max((result.aval.size for equation in equations(traced) for result in equation.outvars), default=1)  # pyright: ignore
     chunks = min(-(-point.size * largest // _CHUNK), point.size)
-    basis = np.eye(chunks * -(-point.size // chunks), point.size, dtype=point.dtype)
+    basis = jnp.eye(chunks * -(-point.size // chunks), point.size, dtype=point.dtype)
     if chunks == 1:
         return value, jax.vmap(along)(basis), extras
     rows = jax.lax.map(jax.vmap(along), basis.reshape(chunks, -1, point.size))

@@ -154,4 +154,4 @@ def _l1_path(constants: Array, free: Array, curvature: Array) -> Array:
         shares, _ = jax.lax.fori_loop(0, 200, iterate, (jnp.ones_like(constants), jnp.zeros_like(constants)))
         return jnp.where(free, constants * shares, constants)
 
-    return jax.vmap(solution)(_STRENGTHS.astype(constants.dtype))
+    return jax.vmap(solution)(jnp.asarray(_STRENGTHS, constants.dtype))

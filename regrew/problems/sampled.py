@@ -123,7 +123,7 @@ class Problem(base.BaseProblem):
 
     def _tail(self, reward: Array, threshold: Array | None) -> Array:
         """The mean of the best rewards is the least of q + E(R − q)₊ / top, at the quantile, so q can be held fixed."""
-        if threshold is None:
+        if threshold is None or self.top is None:
             return reward
         return jax.lax.stop_gradient(threshold) + jax.nn.relu(reward - jax.lax.stop_gradient(threshold)) / self.top
 
