@@ -33,7 +33,7 @@ def page(
     Given either optional number, this is the method as printed (Liang and Yang, arXiv 2401.12508), and the
     other takes the theory's value: √batch_size, or p = small / (large + small). Given neither, it sizes its
     corrections and times its refreshes from the variance that it measures, so as to stay about as accurate as
-    one large batch, or within half the gradient's length if that is looser. Where steps are too long for that to
+    one large batch, or within half the gradient mapping's length if that is looser. Where steps are too long for that to
     save samples, it refreshes every time.
 
     The history gains "refreshed" and "effective_fraction", the weights' effective sample size over their number.
@@ -51,6 +51,7 @@ class Plan(NamedTuple):
     error: Array  # the variance that corrections have added since the refresh, over the refresh's own
     spent: Array  # their samples
     noise: Array  # a refresh's variance; 0 until it has been measured
+    gearing: Array  # the least ‖∇J‖² / ‖θ⁺ − θ‖² so far, which is 1/η² for SGD
 
 
 def _steered(recursion: Recursion) -> Method:
@@ -63,7 +64,7 @@ def _steered(recursion: Recursion) -> Method:
     large, part = recursion.large.size, recursion.small.size
 
     def init(params: Params) -> State:
-        return recursion.init(params)._replace(plan=Plan(*jnp.zeros(4, jnp.float32)))
+        return recursion.init(params)._replace(plan=Plan(*jnp.array([0, 0, 0, 0, 1e30], jnp.float32)))
 
     def correct(state: State, params: Params, key: Key, parts: Array, length: Array) -> State:
         def add_part(loop: tuple[State, Params, Array], index: Array) -> tuple[State, Params, Array]:
@@ -79,37 +80,43 @@ def _steered(recursion: Recursion) -> Method:
         (state, sums, squares), _ = jax.lax.scan(maybe_add, start, jnp.arange(_MOST_PARTS))
         plain, correction = jnp.maximum(squares - jnp.stack([_square(tree) for tree in sums]) / parts, 0)
         ratio = jnp.nan_to_num(jnp.minimum(correction / (plain + 1e-30), 1), nan=1)
-        roughness, error, spent, noise = state.plan
+        roughness, error, spent, noise, gearing = state.plan
         measured = plain * part / ((parts - 1) * large)
         noise = jnp.where(noise > 0, 0.7 * noise + 0.3 * measured, measured)
         roughness = jnp.where(length > 0, 0.7 * roughness + 0.3 * ratio / (length + 1e-30), roughness)
-        plan = Plan(roughness, error + roughness * length * large / (parts * part), spent + parts * part, noise)
+        plan = Plan(
+            roughness, error + roughness * length * large / (parts * part), spent + parts * part, noise, gearing
+        )
         estimate = optax.tree.cast_like(optax.tree.add_scale(state.estimate, 1 / parts, sums[1]), params)
         return state._replace(estimate=estimate, plan=jax.lax.stop_gradient(plan))
 
     def advance(state: State, params: Params, key: Key) -> State:
         length = jax.lax.stop_gradient(_square(optax.tree.sub(params, state.point)))
-        allowed = _allowance(state)
+        gearing = jnp.fmin(state.plan.gearing, jax.lax.stop_gradient(_square(state.estimate)) / length)
+        state = state._replace(plan=state.plan._replace(gearing=gearing))
+        allowed = _allowance(state.plan, length)
         ratio = state.plan.roughness * length / allowed
         parts = jnp.clip(jnp.ceil(large * jnp.sqrt(ratio) / part), 2, _MOST_PARTS)
         affordable = (state.plan.error / allowed + ratio * large / (parts * part) <= 1) & (3 * parts * part <= large)
         attempt = (state.taken > 0) & affordable & (state.plan.spent < large)
         state = jax.lax.cond(attempt, correct, lambda state, *_: state, state, params, key, parts, length)
-        refresh = ~attempt | (state.plan.error > 2 * _allowance(state))
+        refresh = ~attempt | (state.plan.error > 2 * _allowance(state.plan, length))
         # Without corrections nothing is measured, so the fear of them must fade.
         roughness, zero = state.plan.roughness * jnp.where(state.plan.spent > 0, 1, 0.9), jnp.float32(0)
-        fresh = Plan(roughness, zero, zero, state.plan.noise)
+        fresh = Plan(roughness, zero, zero, state.plan.noise, gearing)
         state = jax.lax.cond(refresh, recursion.refreshed, lambda state, *_: state, state, params, key)
         return state._replace(plan=select(refresh, fresh, state.plan))
 
     return recursive(init, advance)
 
 
-def _allowance(state: State) -> Array:
-    """Returns the variance that corrections may add, over a refresh's: 1, or more where the gradient is long."""
-    _, error, _, noise = state.plan
-    signal = jax.lax.stop_gradient(_square(state.estimate)) / jnp.where(noise > 0, noise, jnp.inf) - 1 - error
-    return jnp.clip(_SHARE * signal, 1, 1e30)
+def _allowance(plan: Plan, length: Array) -> Array:
+    """Returns the variance that corrections may add, over a refresh's: 1, or more far from a stationary point.
+
+    The distance is judged by θ's move, since with a regularizer ∇J stays long at the optimum.
+    """
+    signal = plan.gearing * length / jnp.where(plan.noise > 0, plan.noise, jnp.inf) - 1 - plan.error
+    return jnp.clip(jnp.nan_to_num(_SHARE * signal), 1, 1e30)
 
 
 def _square(tree: Params) -> Array:
