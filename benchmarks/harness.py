@@ -110,7 +110,8 @@ def run(*parts):
 def _machine():
     device = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
     if jax.default_backend() == "cpu":
-        device = f"{os.cpu_count()} {platform.machine()} CPU cores"
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        device = f"{cores} {platform.machine()} CPU cores"
     versions = {package.name: package.version for package in importlib.metadata.distributions()}
     return {"device": device, "python": platform.python_version(), "versions": dict(sorted(versions.items()))}
 

@@ -13,6 +13,7 @@ from regrew.episodes.problem import Episodes
 from regrew.episodes.segments import Segments, segments
 from regrew.episodes.with_critic import WithCritic, with_critic
 from regrew.estimators.pacing import paced
+from regrew.estimators.page import page
 from regrew.estimators.perturbation import zeroth_order
 from regrew.estimators.reuse import reuse
 from regrew.estimators.score_function import score_function
@@ -24,6 +25,7 @@ from regrew.proximal import proximal
 
 _SAMPLES = 256  # in a batch; or steps, in a batch of segments
 _EPISODE_STEPS = 2048  # in a batch of whole episodes, if they run to their limit
+_ALL_ROWS = 4096  # a finite sum no longer than this is one batch
 _SHORT = 64  # episodes no longer than this are never cut
 _DIVERGENCE = 0.03  # for each decision and batch
 _RADIUS = 3 * _DIVERGENCE
@@ -99,15 +101,17 @@ def _on_whole_samples(
     problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None
 ) -> tuple[Method, str]:
     kind, steps, noun = unsharded(problem), 1, "samples"
+    estimator = score_function if problem.has_score_term else _zeroth_order
     if isinstance(kind, Segments):
         size, steps, noun = size or kind.env.capacity or 8, 4, "segments"
     elif isinstance(kind, Episodes):
         size = size or max(min(_EPISODE_STEPS // kind.clock.certain, _SAMPLES), kind.env.capacity or 0, 4)
         problem, steps, noun = _with_fading_bias(problem, kind), 4, "whole episodes with a critic"
+    elif type(kind) is FiniteSum and size is None and (rows := problem.data.size) <= _ALL_ROWS:
+        size, noun, estimator = rows, "rows", page  # its refreshes are exact, so its noise fades
     elif getattr(kind, "data", None) is not None:
         size, noun = size or max(_SAMPLES // problem.samples_per_input, 1), "rows"
     size = size or _SAMPLES
-    estimator = score_function if problem.has_score_term else _zeroth_order
     batch = f"{problem.lanes(size).size} {noun}"
 
     if limit is None and problem.has_score_term and not isinstance(kind, FiniteSum):

@@ -85,3 +85,11 @@ def test_reuse_lands_inside_a_box_with_no_tolerance():
     method = rg.reuse(problem, 64, rg.proximal(rg.prox.box(-0.1, 0.1), 100.0), steps=2)
     start = jax.random.uniform(KEY, (5000,), minval=-0.1, maxval=0.1)
     assert np.abs(rg.train(method, start, KEY, 1).params).max() <= np.float32(0.1)
+
+
+def test_a_short_finite_sum_is_solved_exactly_by_page():
+    rows = np.random.default_rng(0).normal([1, 0.05], 1, (500, 2))
+    method = rg.auto(rg.finite_sum(lambda theta, row: ((theta - row) ** 2).sum() / 2, rows), rg.prox.l1(0.2))
+    assert "page on 500 rows" in repr(method)
+    run = rg.train(method, np.zeros(2), jax.random.key(0), 1000)
+    np.testing.assert_allclose(run.params, [rows[:, 0].mean() - 0.2, 0], atol=1e-4)

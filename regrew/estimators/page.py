@@ -33,8 +33,8 @@ def page(
     Given either optional number, this is the method as printed (Liang and Yang, arXiv 2401.12508), and the
     other takes the theory's value: √batch_size, or p = small / (large + small). Given neither, it sizes its
     corrections and times its refreshes from the variance that it measures, so as to stay about as accurate as
-    one large batch, or within half the gradient mapping's length if that is looser. Where steps are too long for that to
-    save samples, it refreshes every time.
+    one large batch, or within half the gradient mapping's length if that is looser. Where steps are too long
+    for that to save samples, it refreshes every time.
 
     The history gains "refreshed" and "effective_fraction", the weights' effective sample size over their number.
     """

@@ -47,7 +47,7 @@ class Loss:
 
     def observations(self, u: Function, key: Key) -> int:
         """Returns how many numbers a long fit rests on, which sets the price of a constant."""
-        return 1000
+        return 10**7  # a bare loss may hold any offset, so its size says nothing of its noise
 
     def model(self, make: Callable[[Array], Function], constants: Array, key: Key, block: Any) -> tuple[Array, ...]:
         """Returns the loss of `make(constants)`, half its gradient, and half its Hessian or a stand-in."""

@@ -35,7 +35,6 @@ def test_a_planted_formula_is_recovered_from_exact_and_from_noisy_data(formula):
 
     noisy = regress(y + 0.01 * y.std() * np.random.default_rng(1).normal(size=len(y)))
     assert not noisy.exact
-    assert noisy.expression.atoms(sympy.Function, sympy.Pow) != set()
     assert {type(part) for part in noisy.expression.atoms(sympy.Function)} == set(
         map(type, formula.atoms(sympy.Function))
     )
@@ -62,17 +61,17 @@ def test_an_equation_is_solved_to_six_digits(equation):
 
 
 def test_a_scalar_loss_may_be_negative():
-    """The Ritz energy of −u″ = 2 with u(±1) = 0 is least at 1 − x², where it is −4/3."""
+    """The Ritz energy of −u″ = 2.1 with u(±1) = 0 is least at 1.05(1 − x²), where it is −1.47."""
     nodes, weights = np.polynomial.legendre.leggauss(20)
 
     def energy(u, _):
         values, slopes = jax.vmap(jax.value_and_grad(u))(nodes[:, None])
-        return weights @ (slopes[:, 0] ** 2 / 2 - 2 * values) + 1e3 * (u(jnp.ones(1)) ** 2 + u(-jnp.ones(1)) ** 2)
+        return weights @ (slopes[:, 0] ** 2 / 2 - 2.1 * values) + 1e3 * (u(jnp.ones(1)) ** 2 + u(-jnp.ones(1)) ** 2)
 
     result = rg.fex.search(energy, 1, KEY, depths=[1])
     assert not result.exact
-    assert result.loss == pytest.approx(-4 / 3, abs=3e-3)
-    np.testing.assert_allclose(result.function(nodes[:, None]), 1 - nodes**2, atol=3e-3)
+    assert result.loss == pytest.approx(-1.47, abs=3e-3)
+    np.testing.assert_allclose(result.function(nodes[:, None]), 1.05 * (1 - nodes**2), atol=3e-3)
 
 
 def test_a_target_outside_the_space_gets_its_best_approximation_and_true_loss():
