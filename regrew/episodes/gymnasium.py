@@ -27,7 +27,7 @@ class Hosted(Simulator):
     on_host = True
 
     def __init__(self, source: Any) -> None:
-        self.make = source if callable(source) else None
+        self.make: Any = source if callable(source) else None
         first: Any = source if self.make is None else self.make()
         if getattr(first, "step", None) is None:
             raise TypeError(f"the function given as env must return a Gymnasium environment; got {first!r}")

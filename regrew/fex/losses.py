@@ -124,7 +124,7 @@ class Regression(LeastSquares):
     """Rows in a fixed random order, in blocks. The last fifth is kept fresh."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
-        super().__init__(lambda u, _: jax.vmap(u)(x) - y)
+        super().__init__(lambda u, _: jax.vmap(u)(jnp.asarray(x)) - y)
         order = np.random.default_rng(0).permutation(len(y))
         parts = np.split(order, [len(y) - len(y) // 5])
         self.rows = len(parts[0])
@@ -142,7 +142,7 @@ class Regression(LeastSquares):
 
     def residuals(self, u: Function, key: Key, block: Any) -> Array:
         x, y, weights = (column[block] for column in self.blocks)
-        return weights * (jax.vmap(u)(x) - y)
+        return weights * (jax.vmap(u)(jnp.asarray(x)) - y)
 
     def observations(self, u: Function, key: Key) -> int:
         return self.rows

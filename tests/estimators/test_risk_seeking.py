@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,4 +37,4 @@ def test_bad_input_is_named():
     with pytest.raises(ValueError, match="top must be above 0"):
         rg.score_function(PROBLEM, 8, top=0)
     with pytest.raises(ValueError, match=r"needs rg\.Problem"):
-        rg.score_function(rg.episodes("CartPole-v1"), 8, top=0.5)
+        rg.score_function(rg.episodes(rg.mdp.random(KEY, 2, 2), nn.Dense(2)), 8, top=0.5)
