@@ -16,6 +16,7 @@ SCRIPTS = (
     "mdp",
     "performative",
     "formulas",
+    "interfaces",
 )
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ class _Watch(NamedTuple):
     shortest: Array
     stalled: Array  # rounds in a row that turned, and were no shorter than the shortest
     growing: Array  # rounds in a row that were longer than the one before
+    alarmed: Array  # whether the last suspicion stood out from the noise
     report: Report
 
 
@@ -81,7 +82,8 @@ def repeated_risk_minimization(
 
     def init(params: Params) -> _Watch:
         report = Report({"move": jnp.zeros(()), "contraction": jnp.zeros(())}, status=jnp.int32(Status.OK))
-        return _Watch(optax.tree.zeros_like(params), jnp.full((), jnp.inf, float), jnp.int32(0), jnp.int32(0), report)
+        shortest, zero = jnp.full((), jnp.inf, float), jnp.int32(0)
+        return _Watch(optax.tree.zeros_like(params), shortest, zero, zero, jnp.array(False), report)
 
     def respond(losses: Losses, state: _Watch, params: Params) -> tuple[Params, _Watch]:
         move, status = retrained(lambda point: losses(point).sum(), regularizer, params)
@@ -93,12 +95,14 @@ def repeated_risk_minimization(
 
         # Noise can stall or grow the moves for a while, but does not grow them for long.
         suspect = (stalled >= _PATIENCE) | (growing >= _PATIENCE)
-        cycling = suspect
-        if not exact:
-            cycling &= jax.lax.cond(anywhere(suspect), lambda: _above_noise(losses, params, move), lambda: False)
+        cycling, alarmed = suspect, state.alarmed
+        if not exact:  # a long run tests so often that one alarm may be chance
+            alarm = jax.lax.cond(anywhere(suspect), lambda: _above_noise(losses, params, move), lambda: False)
+            cycling, alarmed = suspect & alarm & alarmed, jnp.where(suspect, alarm, alarmed)
         status = jnp.where(cycling | (growing >= 3 * _PATIENCE), Status.DIVERGING, status).astype(jnp.int32)
         report = Report({"move": length, "contraction": length / jnp.where(before > 0, before, jnp.nan)}, status=status)
-        return move, _Watch(move, jnp.minimum(state.shortest, length), jnp.where(suspect, 0, stalled), growing, report)
+        shortest = jnp.minimum(state.shortest, length)
+        return move, _Watch(move, shortest, jnp.where(suspect, 0, stalled), growing, alarmed, report)
 
     return deploying(problem, batch_size, 1, init, respond)
 
