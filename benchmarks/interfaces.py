@@ -41,7 +41,7 @@ def calls(size):
         "constraints.minimize": lambda x: rg.constraints.minimize(f, x, inequality=ball).x,
         "mdp.value": lambda x: rg.mdp.value(mdp, jax.nn.softmax(x.reshape(-1, 4))),
         "qreps.logistic_bellman_error": lambda x: rg.qreps.logistic_bellman_error(
-            mdp, x.reshape(-1, 4), 1.0, 1.0, uniform * 4 / size, uniform
+            mdp, x.reshape(-1, 4), 1.0, 1.0, reference=uniform * 4 / size, policy=uniform
         ),
         "fex.laplacian": rg.fex.laplacian(f),
     }
