@@ -36,15 +36,15 @@ def laplacian(u: Function, coordinates: Sequence[int] | None = None) -> Function
     18.0
     """
 
-    def total(x: Any) -> Array:
-        x = checks.floating(x)
+    @jax.jit(inline=True)
+    def total(x: Array) -> Array:
         among = np.isin(np.arange(len(x)), _among(range(len(x)) if coordinates is None else coordinates, len(x)))
         if isinstance(u, Formula):
             return u.laplacian(x, among)
         directions = np.eye(len(x), dtype=x.dtype)[among]
         return jax.vmap(lambda direction: _along(_along(u, direction), direction)(x))(directions).sum()
 
-    return total
+    return lambda x: total(checks.floating(x))
 
 
 def _along(u: Function, direction: Any) -> Function:

@@ -40,10 +40,12 @@ class Program(NamedTuple):
         errors = self.mdp.rewards + self.mdp.discount * self.mdp.kernel.expect(values) - q
         return self.log_reference + self.eta * errors, values
 
+    @jax.jit
     def error(self, q: Array) -> Array:
         exponents, values = self.exponents(q)
         return jax.nn.logsumexp(exponents) / self.eta + self.mdp.stopping * jnp.sum(self.mdp.initial * values)
 
+    @jax.jit
     def log_occupancy(self, q: Array) -> Array:
         return jax.nn.log_softmax(self.exponents(q)[0], axis=(0, 1))
 
