@@ -97,8 +97,8 @@ class Fitter:
         blank = Candidate((ZERO,) * len(space.options), np.zeros(space.size), np.zeros(space.size, bool))
         example = key, *self._arguments([blank], Effort(0, 0, range(1)))
         self.program = functools.partial(programs.build(*hoist(fit, *example), *example), key)
-        self.inputs = self.random.uniform(-1, 1, (64, space.dimension)) if loss.inputs is None else loss.inputs
-        features = jax.jit(lambda x: [operator.function(x) for operator in space.unary])(self.inputs.astype(self.dtype))
+        inputs = self.random.uniform(-1, 1, (64, space.dimension)) if loss.inputs is None else loss.inputs
+        features = jax.jit(lambda x: [operator.function(x) for operator in space.unary])(inputs.astype(self.dtype))
         self.features = np.asarray(features, float)
 
     def __call__(self, candidates: Sequence[Candidate], effort: Effort) -> list[Candidate]:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core import checks
 from regrew.core.types import Array
+from regrew.distributions.base import precise
 from regrew.fex.fitting import Candidate
 from regrew.fex.operators import sympy
 from regrew.fex.trees import Formula, Space
@@ -50,10 +50,10 @@ def function(space: Space, candidate: Candidate) -> Callable[[Any], Array]:
         return jnp.vectorize(formula, signature="(d)->()")(x)
 
     def u(x: Any) -> Array:
-        x = checks.floating(x)
+        x = precise(x)
         if x.shape[-1:] != (space.dimension,):
             raise ValueError(f"a point has {space.dimension} coordinates, along the last axis; got shape {x.shape}")
-        return mapped(x.astype(jnp.promote_types(x.dtype, jnp.float32)))
+        return mapped(x)
 
     return u
 

@@ -22,7 +22,7 @@ from regrew.fex.losses import Loss
 from regrew.fex.operators import Operator
 from regrew.fex.refinement import Refiner, Standard
 from regrew.fex.results import Result
-from regrew.fex.trees import Space
+from regrew.fex.trees import Space, one_point
 from regrew.problems.sampled import Problem
 from regrew.prox import Regularizer
 from regrew.proximal import proximal
@@ -186,14 +186,7 @@ def _standard(loss: Loss, dimension: int, key: Key) -> Standard:
     """Takes the scale from u = 0, or from a slope where the loss of that is zero or undefined."""
 
     def line(slope: Any) -> Callable[[Any], Any]:
-        def u(x: Any) -> Any:
-            if jnp.shape(x) != (dimension,):
-                raise ValueError(
-                    f"u takes one point of shape ({dimension},); got shape {jnp.shape(x)}. Use jax.vmap(u)"
-                )
-            return slope * (1 + jnp.mean(x))
-
-        return u
+        return lambda x: slope * (1 + one_point(x, dimension).mean())
 
     sizes = np.abs(jax.jit(jax.vmap(lambda slope: loss.value(line(slope), key, 0)))(np.arange(2.0)))
     scale = next((float(size) for size in sizes if 0 < size < np.inf), 1.0)

@@ -118,9 +118,7 @@ class Formula:
         return jnp.asarray(total)
 
     def _features(self, x: Any, order: int) -> list[Array]:
-        space, x = self.space, jnp.asarray(x)
-        if x.shape != (space.dimension,):
-            raise ValueError(f"u takes one point of shape ({space.dimension},); got shape {x.shape}. Use jax.vmap(u)")
+        space, x = self.space, one_point(x, self.space.dimension)
         x = x.astype(jnp.result_type(x, self.constants))
         # A coordinate that a leaf does not use may be outside its operator's domain.
         used = space.split(self.constants)[1][:, :-1] != 0
@@ -142,6 +140,14 @@ class Formula:
             lambda index, y: operators.unary(space.unary, 0, index, y),
             lambda index, a, b: operators.binary(space.binary, index, a, b),
         )[0]
+
+
+def one_point(x: Any, dimension: int) -> Array:
+    """Checks what a loss gives to u."""
+    x = jnp.asarray(x)
+    if x.shape != (dimension,):
+        raise ValueError(f"u takes one point of shape ({dimension},); got shape {x.shape}. Use jax.vmap(u)")
+    return x
 
 
 def _dot(a: Array, b: Array) -> Array:

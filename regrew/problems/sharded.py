@@ -104,7 +104,7 @@ def shard(problem: base.BaseProblem, mesh: Mesh) -> Sharded:
     """Returns the same problem with its batches split over every device of `mesh`.
 
     For one key the samples are those of one device, whether or not the batch divides evenly. Parameters and
-    data are replicated, and the devices exchange only sums.
+    data are replicated, and the devices exchange only sums (and the rewards, for an estimator's `top`).
     """
     base.checked(problem, "size", 1)
     return Sharded(unsharded(problem), mesh)
