@@ -3,6 +3,7 @@ import os
 # Set before JAX starts: four devices for the sharding tests, and less time spent compiling small programs.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
 
 import hypothesis
 import jax

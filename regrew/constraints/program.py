@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from regrew.constraints.fingerprint import fingerprint
 from regrew.core import checks
-from regrew.core.control import hoist
+from regrew.core.control import full_precision, hoist
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree
 
@@ -112,7 +112,8 @@ def program_of(
     slot = [] if key is None else _slot(key, structure, shapes, jax.dtypes.canonicalize_dtype(float))
     if slot:
         return slot[0]
-    program = _trace(structure.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes), *parts)
+    with full_precision():
+        program = _trace(structure.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes), *parts)
     if not checks.is_traced(program):
         slot.append(program)
     return program

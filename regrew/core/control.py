@@ -1,5 +1,6 @@
 """Control flow that keeps its savings under `vmap`, and closures turned into arguments."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -125,6 +126,21 @@ def fold(combine: Any, table: Array) -> Array:
     if table.shape[-1] > 16:
         return combine.reduce(table, axis=-1)
     return functools.reduce(combine, jnp.unstack(table, axis=-1))
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Products traced in here keep every digit; by default an accelerator keeps three of each factor.
+
+    A custom derivative is traced later than its function, so it needs this too.
+    """
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def contract(first: Any, second: Any, axes: Any = 1) -> Array:
+    """`tensordot` in full precision."""
+    return jnp.tensordot(first, second, axes, precision="highest")
 
 
 def zeros_of(function: Callable[..., Tree], *args: Tree) -> Tree:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from regrew.core.control import contract
 from regrew.core.types import Array
 from regrew.episodes.moments import Moments
 from regrew.problems.lanes import Lanes
@@ -36,7 +37,10 @@ class Critic(NamedTuple):
         kernel, bias = _random_layer(inputs.shape[-1])
         constant = jnp.full_like(standard[..., :1], 10)  # large, so that the ridge spares it
         linear = [standard] if inputs.shape[-1] <= _MOST_LINEAR else []
-        return jnp.concatenate([constant, *linear, jnp.tanh(standard @ kernel + bias)], -1)
+        return jnp.concatenate([constant, *linear, jnp.tanh(contract(standard, kernel) + bias)], -1)
+
+    def value(self, inputs: Array) -> Array:
+        return contract(self.features(inputs), self.weights)
 
     def seeing(self, inputs: Array, weights: Array, lanes: Lanes) -> "Critic":
         return self._replace(inputs=self.inputs.updated(inputs, weights, lanes))
@@ -48,7 +52,7 @@ class Critic(NamedTuple):
         """
         weights = lanes.masked(weights.T).T
         features = features * (weights / lanes.combine(weights.sum()))[..., None]
-        batch = lanes.combine(jnp.tensordot(features, equations, ((0, 1), (0, 1)), precision="highest"))
+        batch = lanes.combine(contract(features, equations, ((0, 1), (0, 1))))
         count = _FORGETTING * self.seen + 1
         equations, size = self.equations + (batch - self.equations) / count, len(batch)
         ridge = _RIDGE + _PRIOR / (count * len(features) * lanes.size)

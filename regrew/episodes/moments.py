@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from regrew.core.control import contract
 from regrew.core.types import Array
 from regrew.problems.lanes import Lanes
 
@@ -24,8 +25,8 @@ class Moments(NamedTuple):
         """Adds `values` (time, lanes, ...) with `weights` (time, lanes). The past counts as `memory` at most."""
         weights = lanes.masked(weights.T.astype(self.mean.dtype)).T
         count = lanes.combine(weights.sum())
-        mean = lanes.combine(jnp.tensordot(weights, values, 2)) / count
-        variance = lanes.combine(jnp.tensordot(weights, (values - mean) ** 2, 2)) / count
+        mean = lanes.combine(contract(weights, values, 2)) / count
+        variance = lanes.combine(contract(weights, (values - mean) ** 2, 2)) / count
         total = jnp.minimum(self.seen, memory) + count
         new, shift = count / total, mean - self.mean
         variance = (1 - new) * self.variance + new * variance + new * (1 - new) * shift**2

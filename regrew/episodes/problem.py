@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks, programs
+from regrew.core.control import contract
 from regrew.core.params import PolicyParams, as_params, is_number_list
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Scalar, Tree
@@ -129,7 +130,7 @@ class Episodes(base.BaseProblem):
 
     def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
         steps = self.runner.episodes(params, lanes.keys(key))
-        returns = jnp.tensordot(self.clock.weight(jnp.arange(len(steps.alive))), self.rewards(steps), 1)
+        returns = contract(self.clock.weight(jnp.arange(len(steps.alive))), self.rewards(steps))
         rows = jax.tree.map(lambda leaf: leaf[: self.clock.longest].swapaxes(0, 1), steps)
         x = Trajectories(rows.observation, rows.action, rows.reward, rows.alive, steps.alive.sum(0))
         cost = None if steps.cost is None else returns[:, 1:].reshape(steps.cost.shape[1:])

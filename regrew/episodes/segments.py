@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks
-from regrew.core.control import zeros_of
+from regrew.core.control import contract, zeros_of
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Tree
 from regrew.episodes import advantages
@@ -107,7 +107,7 @@ class Segments(WithCritic):
         factors = jnp.where(steps.ended, 0, discount * gae_lambda)[..., None]
         traces = advantages.to_go(jnp.concatenate([slopes, rewards], -1), factors)
         critic, size = critic.fitted(features, traces, steps.alive, lanes), features.shape[-1]
-        ahead = _centred(traces[..., size:] - traces[..., :size] @ critic.weights, lanes)
+        ahead = _centred(traces[..., size:] - contract(traces[..., :size], critic.weights), lanes)
         if self.explore:
             ahead = ahead * jax.lax.rsqrt(lanes.mean((ahead[..., 0] ** 2).mean(0)) + 1e-30)
             ahead = ahead.at[..., 0].add(-_ENTROPY * _centred(steps.log_prob, lanes))

@@ -47,7 +47,7 @@ class WithCritic(Episodes):
         """Returns Σ (γλ)ᵏ δ_{t+k} from the critic as it was, which then learns from this batch."""
         critic, (gae_lambda, decay) = memory.critic, self.settings(memory)
         seen = (steps.observation, jnp.broadcast_to(steps.time, steps.alive.shape))
-        values = live.map_steps(lambda entry: critic.features(self.inputs(*entry)) @ critic.weights, seen, steps.alive)
+        values = live.map_steps(lambda entry: critic.value(self.inputs(*entry)), seen, steps.alive)
         following = jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])  # 0 after an episode's last step
         discount = decay * self.clock.continuation(steps.time)[..., None]
         ahead = advantages.to_go(rewards + discount * following - values, discount * gae_lambda)

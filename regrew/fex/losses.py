@@ -1,6 +1,5 @@
 """What a formula is judged by. A loss is a mean over numbered blocks of points."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
-from regrew.core.control import equations
+from regrew.core.control import contract, equations
 from regrew.core.types import Array, Key
 from regrew.problems.data import Rows
 
@@ -61,7 +60,7 @@ class Loss:
         unit = jnp.where(unit > 0, unit, 1)
         values, vectors = jnp.linalg.eigh(jnp.nan_to_num(curvature / unit / unit[:, None], posinf=0, neginf=0))
         vectors *= unit[:, None]
-        return jnp.dot(vectors * jnp.abs(values), vectors.T, precision="highest")
+        return contract(vectors * jnp.abs(values), vectors.T)
 
 
 class LeastSquares(Loss):
@@ -82,8 +81,7 @@ class LeastSquares(Loss):
 
     def model(self, make: Callable[[Array], Function], constants: Array, key: Key, block: Any) -> tuple[Array, ...]:
         errors, rows, _ = _linearized(lambda constants: (self.residuals(make(constants), key, block), ()), constants)
-        dot = functools.partial(jnp.dot, precision="highest")
-        return jnp.mean(errors**2), dot(rows, errors) / errors.size, dot(rows, rows.T) / errors.size
+        return jnp.mean(errors**2), contract(rows, errors) / errors.size, contract(rows, rows.T) / errors.size
 
     def positive(self, curvature: Array) -> Array:
         return curvature

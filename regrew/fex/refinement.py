@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew import prox
+from regrew.core.control import contract
 from regrew.core.types import Array
 from regrew.fex.controller import SHORT
 from regrew.fex.fitting import Candidate, Effort, Fitter, trimmed
@@ -147,7 +148,7 @@ def _l1_path(constants: Array, free: Array, curvature: Array) -> Array:
 
         def iterate(_: Array, loop: tuple[Array, Array]) -> tuple[Array, Array]:
             sparse, dual = loop
-            smooth = 1 + vectors @ (pull * (vectors.T @ (sparse - dual - 1)))
+            smooth = 1 + contract(vectors, pull * contract(sparse - dual - 1, vectors))
             sparse = l1.prox(smooth + dual, 1.0)
             return sparse, dual + smooth - sparse
 

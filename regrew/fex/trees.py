@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from regrew.core.control import contract
 from regrew.core.types import Array
 from regrew.fex import operators
 from regrew.fex.operators import ZERO, Operator
@@ -111,10 +112,10 @@ class Formula:
         total = 0
         first, along = jax.linearize(jax.grad(self._above), leaves)
         for k in range(len(leaves)):
-            total += first[k] * _dot(bends[k], weights[k])
+            total += first[k] * contract(bends[k], weights[k])
             second = along([jnp.full_like(leaf, place == k) for place, leaf in enumerate(leaves)])
             for j in range(k + 1):
-                total += (1 if j == k else 2) * second[j] * _dot(slopes[j] * slopes[k], weights[j] * weights[k])
+                total += (1 if j == k else 2) * second[j] * contract(slopes[j] * slopes[k], weights[j] * weights[k])
         return jnp.asarray(total)
 
     def _features(self, x: Any, order: int) -> list[Array]:
@@ -129,7 +130,7 @@ class Formula:
 
     def _leaves(self, features: list[Array]) -> list[Array]:
         rows = self.space.split(self.constants)[1]
-        return [_dot(values, row[:-1]) + row[-1] for values, row in zip(features, rows, strict=True)]
+        return [contract(values, row[:-1]) + row[-1] for values, row in zip(features, rows, strict=True)]
 
     def _above(self, leaves: list[Array]) -> Array:
         space = self.space
@@ -148,7 +149,3 @@ def one_point(x: Any, dimension: int) -> Array:
     if x.shape != (dimension,):
         raise ValueError(f"u takes one point of shape ({dimension},); got shape {x.shape}. Use jax.vmap(u)")
     return x
-
-
-def _dot(a: Array, b: Array) -> Array:
-    return jnp.dot(a, b, precision="highest")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from regrew.core.control import contract
 from regrew.core.types import Array
 
 _UNROLLED = 16
@@ -30,7 +31,7 @@ class Kernel(NamedTuple):
     def expect(self, values: Array) -> Array:
         """Returns P·values, the mean value of the next state."""
         if self.next_states is None:
-            return jnp.matmul(self.probabilities, values, precision="highest")
+            return contract(self.probabilities, values)
         return self._mean(values, 0)
 
     def drift(self, values: Array) -> Array:
@@ -40,7 +41,7 @@ class Kernel(NamedTuple):
     def push(self, mass: Array) -> Array:
         """Returns Pᵀ·mass: where the mass on each row is one step later."""
         if self.next_states is None:
-            return jnp.tensordot(mass, self.probabilities, mass.ndim, precision="highest")
+            return contract(mass, self.probabilities, mass.ndim)
         arrivals = jnp.zeros(len(mass), mass.dtype).at[self.next_states]
         flow = mass[..., None] * self.probabilities
         return arrivals.add(flow, mode="promise_in_bounds", wrap_negative_indices=False)

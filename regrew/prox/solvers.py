@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.custom_batching import sequential_vmap
 
+from regrew.core.control import full_precision
 from regrew.core.types import Array, Tree
 
 MAX_ITERATIONS = 50_000
@@ -32,6 +33,7 @@ def implicit(solve: Callable[..., Tree], formula: Callable[..., Tree], *inputs: 
     solved = jax.custom_jvp(lambda *inputs: solve(*inputs))
 
     @solved.defjvp
+    @full_precision()
     def _(primals: Tree, tangents: Tree) -> tuple[Array, Array]:
         solution = solved(*primals)
         return solution, jax.jvp(functools.partial(formula, solution), primals, tangents)[1]

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks
+from regrew.core.control import full_precision
 from regrew.core.types import Array, Scalar
 from regrew.prox import arguments, solvers
 from regrew.prox.regularizer import Regularizer, leafwise
@@ -48,6 +49,7 @@ def _filter_singular_values(function: _Filter, x: Array, setting: Array) -> Arra
 
 
 @_filter_singular_values.defjvp
+@full_precision()
 def _(function: _Filter, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     (x, setting), (change, setting_change) = primals, tangents
     left, old, right = jnp.linalg.svd(x, full_matrices=False)
@@ -134,6 +136,7 @@ def _project_psd(x: Array) -> Array:
 
 
 @_project_psd.defjvp
+@full_precision()
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     old, vectors = jnp.linalg.eigh(primals[0])
     new, slopes = _shrink(old, jnp.zeros((), old.dtype))

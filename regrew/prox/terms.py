@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from regrew.core.control import full_precision
 from regrew.core.types import Array, Tree
 from regrew.prox import solvers
 from regrew.prox.leaves import Leaves, describe, each, same_step, spread, widen
@@ -140,15 +141,14 @@ class Atom(Term):
         if self.rule.value is None:
             return self.contains(leaves)
         wide = each(widen, leaves)
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             values = [jnp.sum(self.rule.value(x, **keywords)) for x, _, keywords, _ in self._arrays(wide)]
         return functools.reduce(jnp.add, values, jnp.zeros((), jnp.result_type(*wide.values())))
 
     def prox(self, leaves: Leaves, steps: Leaves) -> Leaves:
         rule, result = self.rule, Leaves(leaves)
         takes_step = rule.metric or rule.value is not None
-        # Accelerators multiply matrices in low precision unless told otherwise.
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             for x, step, keywords, restore in self._arrays(leaves, steps):
                 result |= restore(rule.prox(x, step, **keywords) if takes_step else rule.prox(x, **keywords))
         return result

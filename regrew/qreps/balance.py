@@ -8,6 +8,7 @@ method that watches the error itself would not see it in float32.
 import jax
 import jax.numpy as jnp
 
+from regrew.core.control import contract
 from regrew.core.types import Array
 from regrew.mdp import Tabular
 from regrew.mdp.iteration import Discounted
@@ -52,15 +53,15 @@ def minimize_linear(program: Program, features: Array, weights: Array) -> tuple[
     idle = _idle_directions(features / size)
 
     def log_moments(first: Array, second: Array) -> Array:
-        moments = jnp.tensordot(first, above, precision="highest") + jnp.tensordot(second, below, precision="highest")
+        moments = contract(first, above, 2) + contract(second, below, 2)
         return jnp.log(moments + _SEED**1.5)
 
     def imbalance(scaled: Array) -> Array:
-        q = jnp.matmul(features, scaled / (sharpness * size), precision="highest")
+        q = contract(features, scaled / (sharpness * size))
         p = jnp.exp(program.log_occupancy(q))
         d = _inflow(program.mdp, p)[:, None] * jax.nn.softmax(program.log_policy + program.alpha * q)
         # The last term pins what changes nothing else: left free, it grows until rounding swamps Q.
-        return log_moments(d, p) - log_moments(p, d) + jnp.matmul(idle, scaled, precision="highest")
+        return log_moments(d, p) - log_moments(p, d) + contract(idle, scaled)
 
     scaled, left = settle(imbalance, weights * sharpness * size)
     return scaled / (sharpness * size), left
@@ -78,7 +79,7 @@ def _idle_directions(features: Array) -> Array:
     rows = features.reshape(-1, features.shape[-1])
     _, spreads, directions = jnp.linalg.svd(rows - rows[0], full_matrices=False)
     active = directions * (spreads > 32 * jnp.finfo(rows.dtype).eps * spreads[0])[:, None]
-    return jnp.eye(rows.shape[1], dtype=rows.dtype) - jnp.matmul(active.T, active, precision="highest")
+    return jnp.eye(rows.shape[1], dtype=rows.dtype) - contract(active.T, active)
 
 
 def _surplus(mdp: Tabular, log_visits: Array, log_policy: Array) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
+from regrew.core.control import contract
 from regrew.core.reports import Count, Report
 from regrew.core.types import Array, Method, Params, Scalar
 from regrew.mdp import Tabular, value
@@ -92,7 +93,7 @@ def _round(
         values = dual = soft_maximum(q, program.log_policy, alpha)
     else:
         dual, imbalance = balance.minimize_linear(program, features, state.dual)
-        q = jnp.matmul(features, dual, precision="highest")
+        q = contract(features, dual)
         values = soft_maximum(q, program.log_policy, alpha)
     report = _report(value(mdp, jax.nn.softmax(logits)), program.error(q), imbalance)
     return alpha * (q - values[:, None]), ExactState(program.log_occupancy(q), q, dual, report)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew import spaces
-from regrew.core.control import select
+from regrew.core.control import contract, select
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Scalar, Tree
@@ -41,7 +41,7 @@ def collect(problem: Episodes, params: PolicyParams, key: Key, lanes: Lanes) -> 
     """Runs one episode in each lane."""
     steps = problem.transitions(params, key, lanes)
     rewards, weight = problem.rewards(steps), problem.clock.weight(jnp.arange(len(steps.alive)))
-    returns = lanes.mean(jnp.tensordot(weight, rewards, 1))
+    returns = lanes.mean(contract(weight, rewards))
     report = problem.report(params, steps, lanes, returns, lanes.size, steps.alive.sum())
     return _rows(problem.env, steps, rewards[..., 0], weight[:, None] * steps.alive), report
 
