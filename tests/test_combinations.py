@@ -83,7 +83,7 @@ def refusal(kind, estimator, constrained):
 def trained(kind, estimator, constrained, regularized, sharded=False, steps=4, **options):
     problem, make = PROBLEMS[kind](), ESTIMATORS[estimator]
     start = problem.init(KEY) if hasattr(problem, "init") else jnp.full(2, 0.25)
-    problem = rg.shard(problem, jax.make_mesh((4,), ("batch",))) if sharded else problem
+    problem = rg.shard(problem, jax.make_mesh((jax.device_count(),), ("batch",))) if sharded else problem
     first = rg.constraints.lagrangian(problem, 0.1, 10, estimator=make) if constrained else make(problem, 10)
     method = optax.chain(first, rg.proximal(rg.prox.l1(0.01) if regularized else None, 0.01))
     return start, rg.train(method, start, KEY, steps, **options), method
@@ -112,7 +112,7 @@ def test_a_combination_works_or_is_refused_by_name(kind, estimator, constrained,
     assert 0 < np.abs(moves).max() < np.inf
     if constrained:
         assert run.history["multiplier"][-1] > 0
-    if extras:  # split over four devices, saved half way and resumed, it is the same run
+    if extras:  # split over the devices, saved half way and resumed, it is the same run
         _, _, method = trained(*settings, sharded=True, steps=2, checkpoint=tmp_path)
         resumed = rg.train(method, start, KEY, 4, checkpoint=tmp_path)
         jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, rtol=5e-3, atol=1e-4), resumed.params, run.params)

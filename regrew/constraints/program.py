@@ -12,7 +12,8 @@ from jax.flatten_util import ravel_pytree
 
 from regrew.constraints.fingerprint import fingerprint
 from regrew.core import checks
-from regrew.core.control import full_precision, hoist
+from regrew.core.control import hoist
+from regrew.core.devices import full_precision
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree
 

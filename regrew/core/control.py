@@ -1,6 +1,5 @@
 """Control flow that keeps its savings under `vmap`, and closures turned into arguments."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.extend import core
 
+from regrew.core import devices
 from regrew.core.types import Array, Tree
 
 
@@ -38,7 +38,7 @@ class Pure:
     shapes: Tree
 
     def __call__(self, constants: list[Any], *args: Tree) -> Tree:
-        results = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(args))  # pyright: ignore
+        results = jax.core.eval_jaxpr(self.jaxpr, [], *constants, *jax.tree.leaves(args))  # pyright: ignore
         return jax.tree.structure(self.shapes).unflatten(results)
 
     @property
@@ -63,14 +63,7 @@ def hoist(function: Callable[..., Tree], *args: Tree, numbers: bool = False) -> 
     With `numbers`, the floats that it is written with outside its loops, such as rates, become constants too.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    jaxpr, constants = closed.jaxpr, list(closed.consts)
-    if numbers:
-        jaxpr, constants = _without_numbers(jaxpr, constants)
-    return Pure(jaxpr, shapes), constants
-
-
-def _without_numbers(jaxpr: core.Jaxpr, constants: list[Any]) -> tuple[core.Jaxpr, list[Any]]:
-    variables, values = list(jaxpr.constvars), list(constants)
+    jaxpr, variables, constants = closed.jaxpr, list(closed.jaxpr.constvars), list(closed.consts)
 
     def lifted(atom: Any) -> Any:
         if not isinstance(atom, core.Literal) or not jnp.issubdtype(atom.aval.dtype, jnp.floating):  # pyright: ignore
@@ -78,18 +71,24 @@ def _without_numbers(jaxpr: core.Jaxpr, constants: list[Any]) -> tuple[core.Jaxp
         if np.all(np.isin(atom.val, (0, 1))):  # the compiler folds these away
             return atom
         variables.append(core.Var(atom.aval))
-        values.append(np.asarray(atom.val, atom.aval.dtype))  # pyright: ignore
+        constants.append(np.asarray(atom.val, atom.aval.dtype))  # pyright: ignore
         return variables[-1]
 
     rewritten = [
-        equation if equation.primitive.name == "pow" else equation.replace(invars=list(map(lifted, equation.invars)))
-        for equation in jaxpr.eqns
+        eqn.replace(invars=list(map(lifted, eqn.invars))) if numbers and eqn.primitive.name != "pow" else eqn
+        for eqn in jaxpr.eqns
     ]
-    return jaxpr.replace(constvars=variables, eqns=rewritten), values
+    # As plain inputs, since a jaxpr may hold on to its constants, and JAX reuses a NumPy array's live conversion.
+    return Pure(jaxpr.replace(constvars=[], invars=variables + jaxpr.invars, eqns=rewritten), shapes), constants
 
 
 def one_by_one(function: Callable[[], Tree]) -> Tree:
-    """Returns `function()`. Under `vmap` it runs member by member, so the `cond`s in it stay branches."""
+    """Returns `function()`. Under `vmap` a CPU runs it member by member, so the `cond`s in it stay branches.
+
+    An accelerator loses less by running every branch for all members at once.
+    """
+    if not devices.on_cpu():
+        return function()
     pure, constants = hoist(function)
     if pure.jaxpr.effects:  # side effects cannot be mapped in any case
         return pure(constants)
@@ -126,21 +125,6 @@ def fold(combine: Any, table: Array) -> Array:
     if table.shape[-1] > 16:
         return combine.reduce(table, axis=-1)
     return functools.reduce(combine, jnp.unstack(table, axis=-1))
-
-
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """Products traced in here keep every digit; by default an accelerator keeps three of each factor.
-
-    A custom derivative is traced later than its function, so it needs this too.
-    """
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
-def contract(first: Any, second: Any, axes: Any = 1) -> Array:
-    """`tensordot` in full precision."""
-    return jnp.tensordot(first, second, axes, precision="highest")
 
 
 def zeros_of(function: Callable[..., Tree], *args: Tree) -> Tree:

@@ -1,6 +1,7 @@
 """Calls from compiled code into plain Python, and the way back for their exceptions."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 
 from regrew.core.types import Tree
+
+pure = functools.partial(jax.pure_callback, vmap_method="broadcast_all")  # a mapped batch comes in one call
 
 # One list for each open `catching`. Callbacks run on JAX's threads, so this cannot be thread-local.
 _catchers: list[list[BaseException]] = []
@@ -23,6 +26,15 @@ def catching() -> Iterator[list[BaseException]]:
         yield caught
     finally:
         _catchers[:] = [other for other in _catchers if other is not caught]
+
+
+def raising(program: Callable[..., Tree], *args: Tree) -> Tree:
+    """Runs a compiled program, and raises the first exception of a guarded function in it as it was."""
+    with catching() as errors:
+        result = jax.block_until_ready(program(*args))
+    if errors:
+        raise errors[0]
+    return result
 
 
 def call(

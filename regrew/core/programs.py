@@ -2,8 +2,8 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
-import os
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrew.core import checks, host
+from regrew.core import checks, devices, host
 from regrew.core.control import hoist
 from regrew.core.types import Tree
 
@@ -41,7 +41,7 @@ def build(pure: Callable[..., Tree], constants: list[Any], *args: Tree, hurried:
     On a CPU, `hurried` compiles about a third sooner, and makes large kernels about a tenth slower.
     """
     constants = jax.device_put(constants)
-    options = _HURRIED if hurried and jax.default_backend() == "cpu" else None
+    options = _HURRIED if hurried and devices.on_cpu() else None
     function = jax.jit(pure, keep_unused=True, compiler_options=options)
     lowered = function.lower(constants, *args)
     text = lowered.as_text()
@@ -54,7 +54,7 @@ def build(pure: Callable[..., Tree], constants: list[Any], *args: Tree, hurried:
         return dataclasses.replace(_shared[identity], constants=constants)
     usage = lowered.compile().memory_analysis()
     working = 0 if usage is None else usage.temp_size_in_bytes + usage.output_size_in_bytes
-    require_memory("one call", working, "a smaller batch")
+    devices.require_memory("one call", working, "a smaller batch")
     program = Program(function, constants, digest, calls_host, working)
     if not calls_host:
         _shared[identity] = dataclasses.replace(program, constants=[])
@@ -77,25 +77,23 @@ def remembered(owner: Any, settings: Hashable, args: Tree, make: Callable[[], An
 
 
 def call(owner: Any, settings: Hashable, function: Callable[..., Tree], *args: Tree) -> Tree:
-    """Returns `function(*args)`, compiled once for each owner and settings. Under a trace it is inlined.
+    """Returns `function(*args)`, compiled once for each owner and settings. Inside `jit` it is inlined.
 
     The settings "init" mark a function that runs once a run.
     """
+    transformed = checks.is_traced(args)
 
-    def make() -> Program | None:
+    def make() -> Callable[..., Tree] | None:
         pure, constants = hoist(function, *args)
-        return None if checks.is_traced(constants) else build(pure, constants, *args, hurried=settings == "init")
+        if checks.is_traced(constants):
+            return None
+        if transformed:  # by an eager `vmap` or `grad`, which would otherwise go operation by operation
+            return functools.partial(jax.jit(pure), jax.device_put(constants))
+        program = build(pure, constants, *args, hurried=settings == "init")
+        return functools.partial(host.raising, program) if program.calls_host else program
 
-    program = None if tracing(args) else remembered(owner, settings, args, make)
-    if program is None:
-        return function(*args)
-    if not program.calls_host:
-        return program(*args)
-    with host.catching() as errors:
-        result = jax.block_until_ready(program(*args))
-    if errors:
-        raise errors[0]
-    return result
+    compiled = None if tracing(()) else remembered(owner, (settings, transformed), args, make)
+    return (compiled or function)(*args)
 
 
 def forget() -> None:
@@ -107,16 +105,3 @@ def forget() -> None:
 def tracing(args: Tree) -> bool:
     """Says whether we are inside `jit`, or `args` is being mapped or differentiated."""
     return checks.is_traced((args, jax.device_put(0)))
-
-
-def available_memory() -> int:
-    """Returns the bytes of the first device, or of the machine where the device does not say."""
-    stats = jax.local_devices()[0].memory_stats()
-    if stats and "bytes_limit" in stats:
-        return stats["bytes_limit"]
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**62
-
-
-def require_memory(what: str, size: int, remedy: str) -> None:
-    if size > (limit := available_memory()):
-        raise MemoryError(f"{what} needs {size / 2**30:,.1f} GiB and the device has {limit / 2**30:,.1f}; use {remedy}")

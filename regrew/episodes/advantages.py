@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from regrew.core import devices
 from regrew.core.types import Array
 from regrew.problems.lanes import Lanes
 
@@ -12,11 +13,17 @@ from regrew.problems.lanes import Lanes
 def to_go(terms: Array, factors: Array) -> Array:
     """Returns S_t = terms_t + factors_t · S_{t+1}."""
 
-    def back(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = inputs[0] + inputs[1] * later
+    def joined(later: tuple[Array, Array], earlier: tuple[Array, Array]) -> tuple[Array, Array]:
+        return earlier[0] + earlier[1] * later[0], earlier[1] * later[1]
+
+    def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = step[0] + step[1] * later
         return total, total
 
-    return jax.lax.scan(back, jnp.zeros_like(terms[0]), (terms, factors.astype(terms.dtype)), reverse=True)[1]
+    steps = terms, factors.astype(terms.dtype)
+    if devices.on_cpu():
+        return jax.lax.scan(back, jnp.zeros_like(terms[0]), steps, reverse=True)[1]
+    return jax.lax.associative_scan(joined, steps, reverse=True)[0]  # log₂(time) kernels, not one for each step
 
 
 def differences(rewards: Any, values: Array, next_values: Array, discount: Any, terminated: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core.control import contract
+from regrew.core.devices import contract
 from regrew.core.types import Array
 from regrew.episodes.moments import Moments
 from regrew.problems.lanes import Lanes

@@ -1,20 +1,25 @@
 """Mapping a function over the steps that were really taken, at a cost and memory that follow their number."""
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
+from regrew.core import devices
 from regrew.core.control import anywhere
 from regrew.core.types import Array, Tree
 
 _DENSE = 4096  # steps that are all alive, and too few to be worth packing
 
 
-def chunk_size(steps: int) -> int:
-    """Returns how many of at most `steps` to handle at once: few enough for short episodes and the cache."""
-    least, most = (256, 4096) if jax.default_backend() == "cpu" else (8192, 131_072)
-    return min(max(steps // 16, least), most, steps)
+def chunk_size(steps: int, width: int) -> int:
+    """Returns how many of at most `steps`, of `width` numbers each, to handle at once.
+
+    Few enough for short episodes, and for a CPU's cache or an accelerator's memory.
+    """
+    least, most = (256, 4096) if devices.on_cpu() else (2**15, 2**28 // max(width, 512))
+    return max(1, min(max(steps // 16, least), most, steps))
 
 
 def map_steps(function: Callable[[Tree], Array], data: Tree, alive: Array | None) -> Array:
@@ -24,7 +29,7 @@ def map_steps(function: Callable[[Tree], Array], data: Tree, alive: Array | None
     are skipped, and derivatives of any order recompute a chunk instead of keeping its activations.
     """
     time, lanes = jax.tree.leaves(data)[0].shape[:2]
-    size = chunk_size(time * lanes)
+    size = chunk_size(time * lanes, sum(math.prod(leaf.shape[2:]) for leaf in jax.tree.leaves(data)))
     if alive is None and time * lanes <= _DENSE:
         return jax.vmap(jax.vmap(function))(data)
     lengths = jnp.full(lanes, time) if alive is None else alive.sum(0)

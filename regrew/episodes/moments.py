@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from regrew.core.control import contract
+from regrew.core.devices import contract
 from regrew.core.types import Array
 from regrew.problems.lanes import Lanes
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks, programs
-from regrew.core.control import contract
+from regrew.core.devices import contract
 from regrew.core.params import PolicyParams, as_params, is_number_list
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Scalar, Tree

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from regrew.core import devices
 from regrew.core.control import anywhere, select
 from regrew.core.host import refuse_vmap
 from regrew.core.params import PolicyParams
@@ -155,6 +156,8 @@ class Runner:
             following = Cursor(state, observation, cursor.carry, cursor.time * cursor.alive, limit, limit > 0)
             return _cast(following, cursor)
 
+        if not (devices.on_cpu() or self.env.on_host):  # a reset costs less there than asking whether one is due
+            return restart(cursor)
         return jax.lax.cond(anywhere(~cursor.alive.all()), restart, lambda cursor: cursor, cursor)
 
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks
-from regrew.core.control import contract, zeros_of
+from regrew.core.control import zeros_of
+from regrew.core.devices import contract
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Tree
 from regrew.episodes import advantages

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core import programs
-from regrew.core.control import full_precision, hoist, select
+from regrew.core import devices, programs
+from regrew.core.control import hoist, select
+from regrew.core.devices import full_precision
 from regrew.core.types import Array, Key
 from regrew.fex.losses import Loss
 from regrew.fex.operators import ZERO
@@ -87,7 +88,7 @@ class Fitter:
     def __init__(self, space: Space, loss: Loss, key: Key) -> None:
         self.space, self.loss, self.dtype = space, loss, jax.dtypes.canonicalize_dtype(float)
         self.random = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-        on_cpu = jax.default_backend() == "cpu"
+        on_cpu = devices.on_cpu()
         self.capacity, self.threads = (4, os.cpu_count() or 1) if on_cpu else (64, 1)
 
         def fit(key: Key, settings: Any, *batch: Array) -> Any:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
-from regrew.core.control import contract, equations
+from regrew.core.control import equations
+from regrew.core.devices import contract, full_precision
 from regrew.core.types import Array, Key
 from regrew.problems.data import Rows
 
@@ -38,6 +39,7 @@ class Loss:
             raise TypeError(f"the loss must be a function of (u, key); got {function!r}")
         self.function = function
 
+    @full_precision()
     def __call__(self, u: Function, key: Key) -> Array:
         return checks.scalar("loss", self.function(u, key))
 
@@ -66,6 +68,7 @@ class Loss:
 class LeastSquares(Loss):
     """The mean square of residuals, whose Jacobian gives the Gauss-Newton curvature."""
 
+    @full_precision()
     def __call__(self, u: Function, key: Key) -> Array:
         return jnp.mean(_vector(self.function(u, key)) ** 2)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew import prox
-from regrew.core.control import contract
+from regrew.core.devices import contract
 from regrew.core.types import Array
 from regrew.fex.controller import SHORT
 from regrew.fex.fitting import Candidate, Effort, Fitter, trimmed

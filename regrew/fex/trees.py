@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core.control import contract
+from regrew.core.devices import contract
 from regrew.core.types import Array
 from regrew.fex import operators
 from regrew.fex.operators import ZERO, Operator

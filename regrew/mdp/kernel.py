@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from regrew.core.control import contract
+from regrew.core.devices import contract
 from regrew.core.types import Array
 
 _UNROLLED = 16

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core import checks
+from regrew.core import checks, devices
 from regrew.core.params import is_number_list
 from regrew.core.types import Array, Key, Tree
 from regrew.problems.lanes import Lanes
@@ -62,7 +62,7 @@ def shuffled(key: Key, index: Array, size: int) -> Array:
         mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)
         return jnp.where(mixed >> 31, other, x), None
 
-    x, _ = jax.lax.scan(swap, x, (pivots[:-1], salts[:-1]))
+    x, _ = jax.lax.scan(swap, x, (pivots[:-1], salts[:-1]), unroll=not devices.on_cpu())
     return partner(pivots[-1], x).astype(jnp.int32)
 
 

@@ -76,13 +76,7 @@ def expectation(problem: base.BaseProblem, batch_size: int) -> Callable[[Params,
         batch, _, _ = problem.draw(fixed, problem.start(fixed, lanes), key, lanes)
         return problem.surrogate(params, jax.lax.stop_gradient(batch), EXACT).values[:, 0].sum()
 
-    compiled = jax.jit(run)  # under an eager `grad` it would otherwise run operation by operation
-
-    def estimate(params: Params, key: Key) -> Array:
-        args = as_params(params), checks.key(key)
-        return compiled(*args) if checks.is_traced(args) else programs.call(problem, ("expectation", lanes), run, *args)
-
-    return estimate
+    return lambda params, key: programs.call(problem, ("expectation", lanes), run, as_params(params), checks.key(key))
 
 
 def require_score_term(problem: base.BaseProblem, name: str) -> None:

@@ -1,14 +1,13 @@
 """Scores written in plain Python."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from regrew.core.host import call
+from regrew.core.host import call, pure
 from regrew.core.types import Array, Tree
 
 
@@ -38,8 +37,7 @@ class HostScore:
                 scores[real] = self._checked(jax.tree.map(lambda leaf: leaf[real], args), real.sum())
             return scores
 
-        callback = functools.partial(jax.pure_callback, vmap_method="broadcast_all")
-        return call(callback, score, shape, jax.lax.stop_gradient(args), real)
+        return call(pure, score, shape, jax.lax.stop_gradient(args), real)
 
     def _checked(self, args: tuple[Tree, ...], size: int) -> np.ndarray:
         scores = np.asarray(self.function(*args), float)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from regrew.core import devices
 from regrew.core.types import Array, Scalar, Tree
 from regrew.prox import arguments, solvers
 from regrew.prox.entrywise import clip
@@ -62,7 +63,7 @@ def _level(x: Array, budget: _Budget, tolerance: Array, moving: Array) -> Array:
 
     zero = jnp.zeros_like(tolerance)
     start = _Search(zero, zero - jnp.inf, zero + jnp.inf, zero, zero + jnp.inf, moving)
-    return jax.lax.while_loop(lambda search: search.moving.any(), advance, start).level
+    return devices.converge(lambda search: search.moving.any(), advance, start).level
 
 
 def _unclipped(x: Array, budget: _Budget, settled: Array) -> Array:

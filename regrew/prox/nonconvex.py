@@ -5,14 +5,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from regrew.core import checks
+from regrew.core import checks, devices
 from regrew.core.types import Array, Tree
 from regrew.prox import arguments
 from regrew.prox.entrywise import soft_threshold
 from regrew.prox.regularizer import Regularizer, entrywise, rowwise
 from regrew.prox.terms import Axis, Rule
 
-# Up to this length, a partial sort is less work than bisection's twenty or so passes.
+# On a CPU, up to this length, a partial sort is less work than bisection's twenty or so passes.
 _SHORT_ROW = 2048
 
 _L0 = Rule(
@@ -105,7 +105,7 @@ def _keep_largest(x: Array, k: int) -> Array:
     if k == 0 or k >= n:
         return x if k else jnp.zeros_like(x)
     sizes = jax.lax.stop_gradient(jnp.abs(x))
-    if n <= _SHORT_ROW:
+    if n <= _SHORT_ROW or not devices.on_cpu():
         top, places = jax.lax.top_k(jnp.where(jnp.isnan(sizes), jnp.inf, sizes), k)
         least = top.min(-1, keepdims=True)
         last = jnp.where(top == least, places, 0).max(-1, keepdims=True)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core import checks
+from regrew.core import checks, devices
 from regrew.core.control import anywhere, fold
 from regrew.core.types import Array, Scalar, Tree
 from regrew.prox import arguments, solvers
@@ -105,7 +105,7 @@ def _shrink_in_metric(x: Array, thresholds: Array, groups: _Groups) -> Array:
             return size, jnp.any(size > carry[0] * (1 + solvers.tolerance(x.dtype)))
 
         start = groups.max(jax.nn.relu(jnp.abs(x) - thresholds))
-        return jax.lax.while_loop(lambda carry: carry[1], advance, (start, jnp.array(True)))[0]
+        return devices.converge(lambda carry: carry[1], advance, (start, jnp.array(True)))[0]
 
     size = groups.spread(solvers.implicit(solve, newton, x, thresholds, groups))
     return x * solvers.divide(size, size + thresholds, 1.0)

@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.custom_batching import sequential_vmap
 
-from regrew.core.control import full_precision
+from regrew.core import devices, host
+from regrew.core.devices import full_precision
 from regrew.core.types import Array, Tree
 
 MAX_ITERATIONS = 50_000
@@ -44,12 +46,25 @@ def implicit(solve: Callable[..., Tree], formula: Callable[..., Tree], *inputs: 
 def row_by_row(function: Callable[..., Array], x: Array, *shared: Array) -> Array:
     """Applies a function of one vector to each row in turn, under `vmap` too.
 
-    A batched loop would run as long as its slowest row, and copy all its arrays in every iteration.
+    A batched loop would run as long as its slowest row, and copy all its arrays in every iteration. An accelerator
+    hands the rows to the host, since it would start several kernels for each entry.
     """
-    function = sequential_vmap(function)
-    if x.ndim == 1:
-        return function(x, *shared)
-    return jax.lax.map(lambda row: function(row, *shared), x.reshape(-1, x.shape[-1])).reshape(x.shape)
+    rows = x.reshape(-1, x.shape[-1])
+    arguments = rows, *(jnp.broadcast_to(number, len(rows)) for number in shared)
+    if devices.on_cpu():
+        return _each_row(function, *arguments).reshape(x.shape)
+
+    def on_host(rows: np.ndarray, *shared: np.ndarray) -> np.ndarray:
+        with jax.default_device("cpu"), jax.enable_x64(rows.dtype == np.float64):
+            flat = rows.reshape(-1, rows.shape[-1]), *map(np.ravel, shared)
+            return np.asarray(_each_row(function, *flat)).reshape(rows.shape)
+
+    return host.call(host.pure, on_host, lambda rows, *_: rows, *arguments).reshape(x.shape)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _each_row(function: Callable[..., Array], *arguments: Array) -> Array:
+    return jax.lax.map(lambda row: sequential_vmap(function)(*row), arguments)
 
 
 def divide(numerator: Array | float, denominator: Array, otherwise: Array | float = 0.0) -> Array:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks
-from regrew.core.control import full_precision
+from regrew.core.devices import full_precision
 from regrew.core.types import Array, Scalar
 from regrew.prox import arguments, solvers
 from regrew.prox.regularizer import Regularizer, leafwise

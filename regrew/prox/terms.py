@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core.control import full_precision
+from regrew.core.devices import full_precision
 from regrew.core.types import Array, Tree
 from regrew.prox import solvers
 from regrew.prox.leaves import Leaves, describe, each, same_step, spread, widen

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from regrew.core import devices
 from regrew.core.types import Array, Scalar
 from regrew.prox import arguments, solvers
 from regrew.prox.entrywise import clip
@@ -40,12 +41,12 @@ def _threshold(start: Array, x: Array, total: Array, weights: Array | float = 1.
             new = jnp.maximum(level + solvers.divide(excess, slope), level)
             return new, slope, jnp.any((new > level) & (slope < previous))
 
-        if x.shape[-1] >= _LONG and jnp.ndim(weights) == 0:
+        if x.shape[-1] >= _LONG and jnp.ndim(weights) == 0 and devices.on_cpu():
             # Any subset's threshold is a lower bound, and that of the blocks' maxima is nearly the answer.
             blocks = x[..., : x.shape[-1] // _BLOCK * _BLOCK].reshape(*x.shape[:-1], _BLOCK, -1)
             start = solve(start, blocks.max(-2), total, weights)
         first = (start, jnp.full_like(start, jnp.inf), jnp.array(True))
-        return jax.lax.while_loop(lambda carry: carry[2], advance, first)[0]
+        return devices.converge(lambda carry: carry[2], advance, first)[0]
 
     def formula(level: Array, _: Array, x: Array, total: Array, weights: Array) -> Array:
         kept = x >= weights * level

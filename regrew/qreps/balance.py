@@ -8,7 +8,7 @@ method that watches the error itself would not see it in float32.
 import jax
 import jax.numpy as jnp
 
-from regrew.core.control import contract
+from regrew.core.devices import contract
 from regrew.core.types import Array
 from regrew.mdp import Tabular
 from regrew.mdp.iteration import Discounted

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
-from regrew.core.control import contract
+from regrew.core.devices import contract
 from regrew.core.reports import Count, Report
 from regrew.core.types import Array, Method, Params, Scalar
 from regrew.mdp import Tabular, value

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from regrew import spaces
-from regrew.core.control import contract, select
+from regrew.core.control import select
+from regrew.core.devices import contract
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Scalar, Tree

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from regrew.core import checks, host, programs
+from regrew.core import checks, devices, host, programs
 from regrew.core.control import equations, hoist
 from regrew.core.reports import Report, Status
 from regrew.core.types import Key, Metrics
@@ -54,8 +54,7 @@ def compiled(recipe: loop.Recipe, start: Position, key: Key) -> Compiled | None:
         hurried = any(equation.params.get("length", 0) >= _LONG_LOOP for equation in equations(advance.jaxpr))
         return Compiled(programs.build(chunk, constants, start, key, np.int32(0), hurried=hurried), capacity, row_bytes)
 
-    settings = (recipe.until, recipe.monitor, recipe.every, recipe.output)
-    return programs.remembered(recipe.method.update, settings, (start, key), make)
+    return programs.remembered(recipe.method.update, recipe.settings, (start, key), make)
 
 
 def drive(
@@ -102,7 +101,7 @@ def drive(
 
 def _next_size(chunk: Compiled, size: int, took: float) -> int:
     """Short calls keep the bar lively. But on a CPU each call maps its memory anew, at about a second a gigabyte."""
-    mapping = chunk.program.working_bytes / 1e9 if jax.default_backend() == "cpu" else 0
+    mapping = chunk.program.working_bytes / 1e9 if devices.on_cpu() else 0
     size = int(np.clip(size * np.clip(50 * mapping, 0.2, 10) / took, 1, chunk.capacity))
     # Processes must take the same steps in each call, though their clocks differ.
     return size if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(size)))

@@ -29,6 +29,11 @@ class Recipe:
     every: int
     output: str
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """What a compiled loop depends on, besides the method."""
+        return self.until, self.monitor, self.every, self.output
+
     def advance(self, position: Position, key: Key) -> tuple[Position, Report]:
         """Takes a step, whatever comes of it. The position's status says whether it may be kept."""
         params, state, report = reported_step(self.method, position.params, position.state, key)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from regrew.core import checks, programs
+from regrew.core import checks, devices, programs
 from regrew.core.control import Pure, equations, hoist
 from regrew.core.reports import Status
 from regrew.core.types import Array, Key, Method, Params
@@ -117,13 +117,13 @@ def sweep(
     example = {name: values[0] for name, values in labels.items()}
     pure, constants = hoist(member, key, example)
     folder = None if checkpoint is None else SweepFolder(checkpoint, pure, constants, key, example, labels)
-    total, devices = len(labels["seed"]), 1 if mesh is None else mesh.size
+    total, shards = len(labels["seed"]), 1 if mesh is None else mesh.size
     if chunk_size is None:
-        chunk_size = devices * _members_that_fit(pure, total)
-        if folder is not None and jax.default_backend() == "cpu":  # where small chunks cost little
-            chunk_size = min(chunk_size, max(devices, total // _SAVES))
+        chunk_size = shards * _members_that_fit(pure, total)
+        if folder is not None and devices.on_cpu():  # where small chunks cost little
+            chunk_size = min(chunk_size, max(shards, total // _SAVES))
     chunks = -(-total // checks.count("chunk_size", chunk_size))
-    size = devices * -(-total // (chunks * devices))
+    size = shards * -(-total // (chunks * shards))
 
     members = jax.vmap(pure, (None, None, 0))
     if mesh is not None:
@@ -169,8 +169,8 @@ def _labels(grid: Mapping[str, Sequence[float]], seeds: int) -> dict[str, np.nda
 def _members_that_fit(member: Pure, total: int) -> int:
     """Judges a member's memory by the largest operation of its traced program, which costs no compilation."""
     results = _bytes(member.jaxpr.outvars)
-    programs.require_memory(f"keeping {total:,} runs", 2 * results * total, "fewer runs or steps")
-    room = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else programs.available_memory() // 2
+    devices.require_memory(f"keeping {total:,} runs", 2 * results * total, "fewer runs or steps")
+    room = _CPU_CHUNK_BYTES if devices.on_cpu() else devices.available_memory() // 2
     return max(1, room // (results + 4 * max(_bytes(equation.outvars) for equation in equations(member.jaxpr))))
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core import checks, host, programs
+from regrew.core import checks, devices, host, programs
 from regrew.core.control import hoist
 from regrew.core.params import as_params
 from regrew.core.types import Key, Method, Metrics, Params
@@ -65,16 +65,20 @@ def train(
         if int(start.steps) + steps > _MOST_STEPS:
             raise ValueError(f"a run has at most {_MOST_STEPS:,} steps; got {steps:,}")
         if until is None:
-            programs.require_memory(f"a history of {steps:,} steps", 2 * steps * chunk.row_bytes, "fewer steps")
+            devices.require_memory(f"a history of {steps:,} steps", 2 * steps * chunk.row_bytes, "fewer steps")
         folder = None if checkpoint is None else Checkpoint(checkpoint, chunk.program, start, key)
         return driver.drive(chunk, start, earlier, key, steps, folder, progress, callback)
 
     if checkpoint is not None or callback is not None:
         raise ValueError("checkpoint and callback need train to be called eagerly, not inside jit, vmap or grad")
-    advance, constants = hoist(recipe.advance, start, key)
-    if advance.holds_host_state:
-        key, _ = host.refuse_vmap((key, (start.params, constants)))
-    end, rows = loop.scan(advance, constants, start, key, steps, bars.traced(progress, steps))
+
+    def scan(start: Position, key: Key) -> tuple[Position, Metrics]:
+        advance, constants = hoist(recipe.advance, start, key)
+        if advance.holds_host_state:
+            key, _ = host.refuse_vmap((key, (start.params, constants)))
+        return loop.scan(advance, constants, start, key, steps, bars.traced(progress, steps))
+
+    end, rows = programs.call(method.update, (recipe.settings, steps, progress), scan, start, key)
     return loop.finished(end, history.joined([earlier, rows], jnp))
 
 

@@ -12,5 +12,5 @@ def test_singular_indefinite_systems_are_solved(size):
     spectrum = rng.uniform(0.1, 1, size) * rng.choice([-1, 0, 1], size)
     matrix = (basis * spectrum @ basis.T).astype(np.float32)
     target = matrix @ rng.normal(size=size).astype(np.float32)
-    solution = jax.jit(lambda target: solve_symmetric(lambda v: matrix @ v, target))(target)
+    solution = jax.jit(lambda target: solve_symmetric(lambda v: (matrix * v).sum(1), target))(target)
     np.testing.assert_allclose(matrix @ solution, target, atol=2e-5)

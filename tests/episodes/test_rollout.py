@@ -48,12 +48,14 @@ def test_gymnax_keeps_its_own_time_limit():
     assert (run.history["reward"].tolist(), run.history["env_steps"].tolist()) == ([5, 5], [15, 30])
 
 
-def test_the_tuned_gradient_is_the_textbook_one():
+@jax.default_matmul_precision("highest")
+def test_the_tuned_gradient_is_the_textbook_one(monkeypatch):
+    monkeypatch.setattr(live, "chunk_size", lambda *_: 400)
     network = cases.mlp(2)
     problem = rg.episodes("CartPole-v1", network, discount=0.95, horizon=100)
     params, estimator = problem.init(KEY), rg.score_function(problem, 70, baseline=False)
     x = rg.draw(problem, params, KEY, 70).x
-    assert x.length.sum() > 2 * live.chunk_size(70 * 100)
+    assert x.length.sum() > 2 * 400
 
     def textbook(weights):
         log_probs = jnp.take_along_axis(

@@ -29,7 +29,7 @@ def test_the_gradient_is_that_of_the_mean_of_the_best_rewards(make):
 
 
 def test_devices_share_one_quantile():
-    sharded = rg.shard(PROBLEM, jax.make_mesh((4,), ("batch",)))
+    sharded = rg.shard(PROBLEM, jax.make_mesh((jax.device_count(),), ("batch",)))
     np.testing.assert_allclose(*(ascent(rg.score_function(p, 37, top=0.3)) for p in (PROBLEM, sharded)), rtol=1e-4)
 
 

@@ -1,13 +1,15 @@
-"""An accelerator keeps three digits of a product's factors unless told otherwise, which no result on a CPU shows."""
+"""What an accelerator does otherwise, checked on any machine."""
 
 import cases
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from cases import KEY
 
 import regrew as rg
+from regrew.core import devices
 from regrew.core.control import equations
 from regrew.fex import fitting, refinement
 
@@ -16,6 +18,7 @@ MDP = rg.mdp.Tabular(cases.TRANSITIONS, cases.REWARDS, 0.9)
 
 
 def coarse_products(jaxpr):
+    """An accelerator keeps three digits of their factors, which no result on a CPU shows."""
     products = [equation for equation in equations(jaxpr) if equation.primitive.name == "dot_general"]
     assert products
     return [equation for equation in products if equation.params["precision"] != (jax.lax.Precision.HIGHEST,) * 2]
@@ -63,3 +66,37 @@ def test_products_in_a_formulas_loss_keep_every_digit(monkeypatch):
     monkeypatch.setattr(fitting.programs, "build", build)
     with pytest.raises(StopIteration, match=r"^\[\]$"):
         rg.fex.search(rg.fex.least_squares(lambda u, _: MATRIX @ jax.vmap(u)(MATRIX) - 1), 4, KEY)
+
+
+def swept_page():
+    method = optax.chain(rg.page(cases.distance().problem, 64, 8, 0.3), optax.sgd(0.1))
+    return jax.vmap(lambda key: rg.train(method, jnp.zeros(3), key, 10).params)(jax.random.split(KEY, 4))
+
+
+def segments():
+    problem = cartpole()
+    return rg.train(
+        optax.chain(rg.score_function(rg.segments(problem, 37), 8), optax.sgd(0.01)), problem.init(KEY), KEY, 3
+    ).params
+
+
+ENTRIES = np.random.default_rng(0).normal(size=20_000).round(2)
+EITHER_WAY = {
+    "episodes": lambda: trained(problem := cartpole(), rg.score_function(problem, 100)),
+    "segments": segments,
+    "page in a sweep": swept_page,
+    "rows": lambda: rg.draw(rg.finite_sum(jnp.subtract, ENTRIES), 0.0, KEY, 50).x,
+    "simplex": lambda: rg.prox.simplex(total=100).prox(ENTRIES),
+    "capped_simplex": lambda: rg.prox.capped_simplex(0.3, total=100).prox(ENTRIES),
+    "top_k": lambda: rg.prox.top_k(1000).prox(ENTRIES),
+}
+
+
+@pytest.mark.parametrize("name", EITHER_WAY)
+def test_both_ways_of_computing_agree(name, monkeypatch):
+    results = []
+    for on_cpu in (True, False):
+        monkeypatch.setattr(devices, "on_cpu", lambda on_cpu=on_cpu: on_cpu)
+        with jax.default_matmul_precision("highest" if on_cpu else "float32"):  # equal, but traced apart
+            results.append(cases.flat(jax.jit(lambda: EITHER_WAY[name]())()))
+    np.testing.assert_allclose(*results, rtol=1e-3, atol=1e-4)
