@@ -15,6 +15,8 @@ import jax
 import numpy as np
 
 _LIBRARIES = frozenset({"jax", "numpy", "optax", "regrew"})
+_BY_VALUE = (type(None), int, float, str, bytes, np.generic, enum.Enum)
+_BY_IDENTITY = (types.CodeType, types.ModuleType, type, np.dtype, np.ufunc, types.BuiltinFunctionType)
 _MOST_OBJECTS = 2000  # beyond this, tracing is no slower than looking
 
 
@@ -43,11 +45,13 @@ def fingerprint(value: Any) -> Hashable | None:
         return None
 
 
-def _describe(value: Any, seen: dict[_Same, int]) -> Hashable:
-    if value is None or isinstance(value, bool | int | float | str | bytes | np.generic | enum.Enum):
+def _describe(value: Any, seen: dict[int, tuple[int, Any]]) -> Hashable:
+    if isinstance(value, _BY_VALUE):
         return type(value), value
-    if isinstance(value, types.ModuleType | type | np.dtype | np.ufunc | types.BuiltinFunctionType):
+    if isinstance(value, _BY_IDENTITY):
         return _Same(value)
+    if type(value) in (tuple, list) and len(value) < 8:  # the usual case; a cycle through these alone ends as opaque
+        return type(value), *[_describe(part, seen) for part in value]
     if isinstance(value, jax.core.Tracer) or len(seen) > _MOST_OBJECTS:  # pyright: ignore
         raise _Opaque
     if isinstance(value, jax.Array):
@@ -56,12 +60,12 @@ def _describe(value: Any, seen: dict[_Same, int]) -> Hashable:
         return value.aval, np.asarray(value).tobytes()  # pyright: ignore
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
-    if isinstance(value, types.CodeType) or _is_library_function(value):
+    if _is_library_function(value):
         return _Same(value)
-    if (same := _Same(value)) in seen:
-        return seen[same]
-    seen[same] = len(seen)
-    return type(value), *(_describe(part, seen) for part in _parts(value))
+    if id(value) in seen:
+        return seen[id(value)][0]
+    seen[id(value)] = len(seen), value  # kept, so that its id is not reused
+    return type(value), *[_describe(part, seen) for part in _parts(value)]
 
 
 def _parts(value: Any) -> Iterator[Any]:

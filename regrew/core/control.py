@@ -57,6 +57,10 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield from equations(inner)
 
 
+def bytes_of(variables: Any) -> int:
+    return sum(variable.aval.size * variable.aval.dtype.itemsize for variable in variables)
+
+
 def hoist(function: Callable[..., Tree], *args: Tree, numbers: bool = False) -> tuple[Pure, list[Any]]:
     """Traces `function`, and returns it apart from the arrays that it closes over.
 

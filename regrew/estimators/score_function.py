@@ -33,7 +33,9 @@ def score_function(problem: BaseProblem, batch_size: int, *, baseline: bool = Tr
 
     def estimate(state: State, params: Params, key: Key) -> tuple[Params, State]:
         batch, memory, report = problem.draw(params, state.memory, key, lanes)
-        ascent, _ = base.gradient(problem, params, batch)
+        ascent, terms = base.gradient(problem, params, batch)
+        if terms.reward is not None:
+            report = report.with_metrics(reward=terms.reward.sum())
         return ascent, State(memory, base.checked(report, ascent).after(state.report))
 
     return base.estimator(init, estimate)

@@ -70,9 +70,12 @@ class Kernel(NamedTuple):
     def _mean(self, values: Array, origin: Array | int) -> Array:
         """Returns the mean of values[next state] − origin."""
         probabilities, states = self
-        if states is None or states.shape[-1] > _UNROLLED:
+        if probabilities.shape[-1] > _UNROLLED * (2 if states is None else 1):
             there = values if states is None else take(values, states)
             return jnp.sum(probabilities * (there - jnp.expand_dims(origin, -1)), axis=-1)
-        # One gather for each successor: for a single gather XLA copies all the indices in every sweep.
-        terms = (probabilities[..., k] * (take(values, states[..., k]) - origin) for k in range(states.shape[-1]))
-        return functools.reduce(jnp.add, terms)
+
+        # Term by term: XLA sums a short axis slowly, and for a single gather copies all the indices in every sweep.
+        def term(k: int) -> Array:
+            return probabilities[..., k] * ((values[k] if states is None else take(values, states[..., k])) - origin)
+
+        return functools.reduce(jnp.add, map(term, range(probabilities.shape[-1])))

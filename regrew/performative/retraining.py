@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from regrew.constraints import minimize
-from regrew.core.control import anywhere
+from regrew.core.control import anywhere, one_by_one
 from regrew.core.reports import Report, Status
 from regrew.core.types import Array, Method, Params
 from regrew.performative.deployment import Losses, deploying
@@ -25,7 +25,7 @@ _GROUPS = 16
 
 def retrained(loss: Callable[[Params], Array], regularizer: Regularizer | None, params: Params) -> tuple[Params, Array]:
     """Returns the updates that take `params` to argmin loss + G, and a status."""
-    solution = minimize(loss, params, regularizer=regularizer)
+    solution = one_by_one(lambda: minimize(loss, params, regularizer=regularizer))  # some need far fewer steps
     bound = shared.checked(regularizer, 1.0)[0].bind(params)
     updates = shared.updates_to(flatten(solution.x), params, bound, params)
     return updates, ~solution.success * jnp.int32(Status.UNSOLVED)

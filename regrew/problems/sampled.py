@@ -96,16 +96,20 @@ class Problem(base.BaseProblem):
     def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
         reward, cost = self._outcome(params, batch.x, batch.rows, batch.score)
         values = base.channels(self._tail(reward, batch.threshold), cost)
-        log_prob = self._log_prob(params, batch.x, batch.rows)
+        log_prob, shares = self._log_prob(params, batch.x, batch.rows), batch.lanes.shares(reward.mean(1))
         if log_prob is None:
-            return base.unweighted(batch.lanes, values.mean(1))
+            return base.unweighted(batch.lanes, values.mean(1))._replace(reward=shares)
+        if weighting.fresh:  # these are the values as drawn, so the draw's own pass through the reward can be dropped
+            drawn = jax.lax.stop_gradient(values)
+            batch = batch._replace(values=drawn, advantages=self._centred(drawn, batch.lanes))
         ratios = surrogate.log_ratio(log_prob, batch.log_prob, weighting)
 
         def gain(ratios: Array, advantages: Array, change: Array) -> Array:
             return surrogate.gain(ratios[None], advantages[None], change[None], weighting)
 
         gains = jax.vmap(gain)(ratios, batch.advantages, values - batch.values)
-        return base.terms(batch.lanes, (batch.values + gains).mean(1), ratios.T, self.samples_per_input)
+        terms = base.terms(batch.lanes, (batch.values + gains).mean(1), ratios.T, self.samples_per_input)
+        return terms._replace(reward=shares)
 
     def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
         rows, x, score = self._scored(params, key, lanes)

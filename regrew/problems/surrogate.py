@@ -45,6 +45,7 @@ class Terms(NamedTuple):
     values: Array  # (lanes, 1 + costs): the reward, then each cost
     divergence: Array  # (lanes,) KL from the drawing policy, per decision
     log_weight: Array  # (lanes,) of the whole sample; −inf in spare lanes
+    reward: Array | None = None  # (lanes,) shares of the mean of R as it is, where the surrogate evaluates R anew
 
 
 def log_ratio(log_prob: Array, drawn: Any, weighting: Weighting) -> Array:

@@ -13,9 +13,11 @@ from regrew.core.control import Pure, anywhere, select, zeros_of
 from regrew.core.params import statistics_of, with_statistics
 from regrew.core.reports import Report, Status
 from regrew.core.types import Array, Key, Method, Metrics, Params
+from regrew.training import lookahead
 from regrew.training.run import Output, Position, Run
 from regrew.training.step import reported_step, solution
 
+_BLOCK = 64  # steps whose random numbers are drawn together
 _MONITOR, _OUTPUT = 2**30 + 16, 2**30 + 17  # folded into a step's key, clear of the samples' indices
 
 
@@ -103,22 +105,29 @@ def chunk(
     Discarding a step that meets trouble costs a pass over the state at every step, so it is done only where the
     program calls Python. Any other can be run again, up to the step before.
     """
-    keys = _keys(key, position.steps, capacity)
+    draw, rest = lookahead.split(advance, len(constants))
     rows = jax.tree.map(lambda row: jnp.zeros((capacity, *row.shape), row.dtype), advance.shapes[1])
-
-    def running(loop: tuple[Array, Position, Report]) -> Array:
-        return (loop[0] < steps) & (loop[1].status == Status.OK)
-
-    def body(loop: tuple[Array, Position, Report]) -> tuple[Array, Position, Report]:
-        index, position, rows = loop
-        new, row = advance(constants, position, at(keys, index))
-        if advance.calls_host:
-            new = select(new.status < Status.NOT_FINITE, new, position)._replace(status=new.status)
-        return index + 1, new, jax.tree.map(lambda rows, row: put(rows, row, index, 0), rows, row)
-
     at = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
     put = functools.partial(jax.lax.dynamic_update_index_in_dim, allow_negative_indices=False)
-    return jax.lax.while_loop(running, body, (jnp.int32(0), position, rows))[1:]
+    first = position.steps
+
+    def before(end: Array) -> Callable[[tuple[Array, Position, Report]], Array]:
+        return lambda loop: (loop[0] < end) & (loop[1].status == Status.OK)
+
+    def block(loop: tuple[Array, Position, Report]) -> tuple[Array, Position, Report]:
+        start = loop[0] - (first + loop[0]) % _BLOCK  # blocks are aligned, so that a resumed run has the same bits
+        drawn = jax.vmap(draw, (None, 0))(constants, _keys(key, first + start, _BLOCK))
+
+        def body(loop: tuple[Array, Position, Report]) -> tuple[Array, Position, Report]:
+            index, position, rows = loop
+            new, row = rest(constants, position, [at(column, index - start) for column in drawn])
+            if advance.calls_host:
+                new = select(new.status < Status.NOT_FINITE, new, position)._replace(status=new.status)
+            return index + 1, new, jax.tree.map(lambda rows, row: put(rows, row, index, 0), rows, row)
+
+        return jax.lax.while_loop(before(jnp.minimum(start + _BLOCK, steps)), body, loop)
+
+    return jax.lax.while_loop(before(steps), block, (jnp.int32(0), position, rows))[1:]
 
 
 def scan(

@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from regrew.core import checks, devices, programs
-from regrew.core.control import Pure, equations, hoist
+from regrew.core.control import Pure, bytes_of, equations, hoist
 from regrew.core.reports import Status
 from regrew.core.types import Array, Key, Method, Params
 from regrew.problems.sharded import Split
@@ -168,11 +168,7 @@ def _labels(grid: Mapping[str, Sequence[float]], seeds: int) -> dict[str, np.nda
 
 def _members_that_fit(member: Pure, total: int) -> int:
     """Judges a member's memory by the largest operation of its traced program, which costs no compilation."""
-    results = _bytes(member.jaxpr.outvars)
+    results = bytes_of(member.jaxpr.outvars)
     devices.require_memory(f"keeping {total:,} runs", 2 * results * total, "fewer runs or steps")
     room = _CPU_CHUNK_BYTES if devices.on_cpu() else devices.available_memory() // 2
-    return max(1, room // (results + 4 * max(_bytes(equation.outvars) for equation in equations(member.jaxpr))))
-
-
-def _bytes(variables: Any) -> int:
-    return sum(variable.aval.size * variable.aval.dtype.itemsize for variable in variables)
+    return max(1, room // (results + 4 * max(bytes_of(equation.outvars) for equation in equations(member.jaxpr))))
