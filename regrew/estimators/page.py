@@ -13,7 +13,6 @@ from regrew.estimators.recursive import Recursion, State, by_coin, own_key, recu
 from regrew.problems.base import BaseProblem, checked
 
 _MOST_PARTS = 8
-_SHARE = 0.25  # of the squared gradient that its error's variance may reach
 
 
 def page(
@@ -33,8 +32,9 @@ def page(
     Given either optional number, this is the method as printed (Liang and Yang, arXiv 2401.12508), and the
     other takes the theory's value: √batch_size, or p = small / (large + small). Given neither, it sizes its
     corrections and times its refreshes from the variance that it measures, so as to stay about as accurate as
-    one large batch, or within half the gradient mapping's length if that is looser. Where steps are too long
-    for that to save samples, it refreshes every time.
+    one large batch, or within the gradient mapping's length if that is looser. It also mixes in each small batch's
+    own estimate, at the share with the least variance. Where steps are too long for that to save samples, it
+    refreshes every time.
 
     The history gains "refreshed" and "effective_fraction", the weights' effective sample size over their number.
     """
@@ -62,6 +62,8 @@ def _steered(recursion: Recursion) -> Method:
     which is least at n = N√ρ.
     """
     large, part = recursion.large.size, recursion.small.size
+    exact = recursion.problem.lanes(large + 1).size == large  # a refresh sees all of a finite sum
+    floor, budget = (0, large) if exact else (1, 4 * large)  # a refresh's own error, and the samples between two
 
     def init(params: Params) -> State:
         return recursion.init(params)._replace(plan=Plan(*jnp.array([0, 0, 0, 0, 1e30], jnp.float32)))
@@ -83,11 +85,15 @@ def _steered(recursion: Recursion) -> Method:
         roughness, error, spent, noise, gearing = state.plan
         measured = plain * part / ((parts - 1) * large)
         noise = jnp.where(noise > 0, 0.7 * noise + 0.3 * measured, measured)
+        # The parts also give a fresh, coarse estimate. It gets the share that is best by what was known before them.
+        coarseness = large / (parts * part)
+        share = 1 - 1 / (1 + (floor + error) / coarseness + roughness * length)
         roughness = jnp.where(length > 0, 0.7 * roughness + 0.3 * ratio / (length + 1e-30), roughness)
-        plan = Plan(
-            roughness, error + roughness * length * large / (parts * part), spent + parts * part, noise, gearing
-        )
-        estimate = optax.tree.cast_like(optax.tree.add_scale(state.estimate, 1 / parts, sums[1]), params)
+        error = (1 - share) ** 2 * (floor + error + roughness * length * coarseness) + share**2 * coarseness - floor
+        plan = Plan(roughness, error, spent + parts * part, noise, gearing)
+        corrected = optax.tree.add_scale(state.estimate, 1 / parts, sums[1])
+        estimate = optax.tree.add_scale(optax.tree.scale(1 - share, corrected), share / parts, sums[0])
+        estimate = optax.tree.cast_like(estimate, params)
         return state._replace(estimate=estimate, plan=jax.lax.stop_gradient(plan))
 
     def advance(state: State, params: Params, key: Key) -> State:
@@ -98,7 +104,7 @@ def _steered(recursion: Recursion) -> Method:
         ratio = state.plan.roughness * length / allowed
         parts = jnp.clip(jnp.ceil(large * jnp.sqrt(ratio) / part), 2, _MOST_PARTS)
         affordable = (state.plan.error / allowed + ratio * large / (parts * part) <= 1) & (3 * parts * part <= large)
-        attempt = (state.taken > 0) & affordable & (state.plan.spent < large)
+        attempt = (state.taken > 0) & affordable & (state.plan.spent < budget)
         state = jax.lax.cond(attempt, correct, lambda state, *_: state, state, params, key, parts, length)
         refresh = ~attempt | (state.plan.error > 2 * _allowance(state.plan, length))
         # Without corrections nothing is measured, so the fear of them must fade.
@@ -116,7 +122,7 @@ def _allowance(plan: Plan, length: Array) -> Array:
     The distance is judged by θ's move, since with a regularizer ∇J stays long at the optimum.
     """
     signal = plan.gearing * length / jnp.where(plan.noise > 0, plan.noise, jnp.inf) - 1 - plan.error
-    return jnp.clip(jnp.nan_to_num(_SHARE * signal), 1, 1e30)
+    return jnp.clip(jnp.nan_to_num(signal), 1, 1e30)
 
 
 def _square(tree: Params) -> Array:
