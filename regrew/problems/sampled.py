@@ -100,7 +100,7 @@ class Problem(base.BaseProblem):
         if log_prob is None:
             return base.unweighted(batch.lanes, values.mean(1))._replace(reward=shares)
         if weighting.fresh:  # these are the values as drawn, so the draw's own pass through the reward can be dropped
-            drawn = jax.lax.stop_gradient(values)
+            drawn = jax.lax.stop_gradient(values) + surrogate.zero_with_slope(batch.values)
             batch = batch._replace(values=drawn, advantages=self._centred(drawn, batch.lanes))
         ratios = surrogate.log_ratio(log_prob, batch.log_prob, weighting)
 

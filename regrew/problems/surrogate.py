@@ -50,16 +50,16 @@ class Terms(NamedTuple):
 
 def log_ratio(log_prob: Array, drawn: Any, weighting: Weighting) -> Array:
     """Returns log π_θ − log π_drawn."""
-    return _zero_with_slope(log_prob) if weighting.fresh else log_prob - drawn
+    return zero_with_slope(log_prob) if weighting.fresh else log_prob - drawn
 
 
 @jax.custom_jvp
-def _zero_with_slope(x: Array) -> Array:
+def zero_with_slope(x: Array) -> Array:
     """x − stop_gradient(x), but its value does not depend on x, so the forward pass can be dropped."""
     return jnp.zeros_like(x)
 
 
-_zero_with_slope.defjvp(lambda primals, tangents: (_zero_with_slope(*primals), tangents[0]))
+zero_with_slope.defjvp(lambda primals, tangents: (zero_with_slope(*primals), tangents[0]))
 
 
 def weight(log_weight: Array) -> Array:

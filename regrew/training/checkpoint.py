@@ -4,7 +4,6 @@ import concurrent.futures
 import pathlib
 import shutil
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from regrew.core.programs import Program
 from regrew.core.reports import Status
 from regrew.core.types import Key, Metrics
 from regrew.training import storage
-from regrew.training.history import joined
+from regrew.training.history import OPENING, first_rows, joined, length, open_alike
 from regrew.training.loop import reported_point
 from regrew.training.run import Position
 from regrew.training.storage import CheckpointError
@@ -29,14 +28,13 @@ class Checkpoint:
     """Holds the two latest saves, `step_<number>`, each the solution, the loop's position and the history.
 
     A run is known by its key and start, and by its compiled program with the constants in it. A program's
-    text changes with the versions of the libraries, so across versions, its first step stands in for it.
+    text changes with the versions of the libraries, so across versions, its first steps stand in for it.
     """
 
     def __init__(self, folder: storage.Path, program: Program, start: Position, key: Key) -> None:
         checks.optional("orbax.checkpoint", "checkpoint")
         self.folder, self.start, self.first = pathlib.Path(folder), start, None
-        self.calls_host = program.calls_host
-        self.first_step: Callable[[], Position] = lambda: program(start, key, np.int32(1))[0]
+        self.program, self.key = program, key
         self.identity = {
             "key": storage.digest(key),
             "start": storage.digest(start.steps, *jax.tree.leaves(start.params)),
@@ -56,15 +54,16 @@ class Checkpoint:
         except CheckpointError as error:
             remedy = f"resume from {saves[-2].name}" if len(saves) > 1 else "start again"
             raise CheckpointError(f"{error}. Remove it to {remedy}") from error
-        self._require_same(details)
         arrays, names = arrays[details["params"] :], details["history"]
+        saved = dict(zip(names, arrays[-len(names) :], strict=True))
+        self._require_same(details, saved)
         position = storage.shaped_like(self.start, arrays[: -len(names)])
         self.saved, self.first = int(position.steps), details["first step"]
         if self.saved > last:
             raise CheckpointError(f"{self.folder} holds {self.saved} steps of this run, more than the {last} asked for")
         if position.status != Status.STOPPED:  # trouble with the host may have passed
             position = position._replace(status=self.start.status)
-        return position, dict(zip(names, arrays[-len(names) :], strict=True))
+        return position, saved
 
     def note(self, position: Position, pieces: list[Metrics]) -> None:
         """Takes the run as it stands between chunks, and starts a save in the background if one is due."""
@@ -107,18 +106,24 @@ class Checkpoint:
             shutil.rmtree(old)
         self.saved, self.next = int(position.steps), began + max(SECONDS, (time.monotonic() - began) / _SHARE)
 
-    def _require_same(self, details: dict[str, Any]) -> None:
+    def _require_same(self, details: dict[str, Any], saved: Metrics) -> None:
         other = [name for name, digest in self.identity.items() if details["identity"][name] != digest]
-        if other == ["method or its settings"] and details["versions"] != self.versions:
-            saved = details["first step"]
-            # Python code may be noisy, so its first step need not repeat.
-            if self.calls_host or np.allclose(_summary(self.start, self.first_step()), saved, 1e-3, 1e-9):
-                other = []
+        upgraded = other == ["method or its settings"] and details["versions"] != self.versions
+        # Python code may be noisy, so its first steps need not repeat.
+        if upgraded and (self.program.calls_host or self._opens_as(details["first step"], saved)):
+            return
         if other:
             raise CheckpointError(
                 f"{self.folder} holds a different run: its {' and '.join(other)} differ. Choose another "
                 "folder; rg.load reads that run's parameters"
             )
+
+    def _opens_as(self, move: list[float], saved: Metrics) -> bool:
+        opening = {name: rows[int(self.start.steps) :][:OPENING] for name, rows in saved.items()}
+        first, _ = self.program(self.start, self.key, np.int32(1))
+        _, rows = self.program(self.start, self.key, np.int32(length(opening)))
+        again = first_rows(rows, length(opening))
+        return np.allclose(_summary(self.start, first), move, 1e-3, 1e-9) and open_alike(opening, again)
 
 
 def _summary(start: Position, first: Position) -> list[float]:

@@ -8,6 +8,8 @@ import numpy as np
 from regrew.core.reports import Report
 from regrew.core.types import Metrics
 
+OPENING = 2  # steps that stand for a method: the second draws where the first update led
+
 
 def first_rows(rows: Report, taken: int) -> Metrics:
     """Returns the rows that a chunk filled, as NumPy arrays with exact counts."""
@@ -28,3 +30,11 @@ def joined(pieces: list[Metrics], numpy: Any = np) -> Metrics:
         return piece[name] if name in piece else numpy.full((length(piece), *examples[name].shape[1:]), np.nan)
 
     return {name: numpy.concatenate([column(piece, name) for piece in pieces]) for name in examples}
+
+
+def open_alike(saved: Metrics, again: Metrics) -> bool:
+    """Says whether two histories of a run's first steps agree, but for what another compiler rounds otherwise."""
+    return all(
+        np.allclose(saved[name], again[name], 1e-3 if name == "reward" else 0.05, 1e-6, equal_nan=True)
+        for name in saved.keys() & again.keys()
+    )

@@ -4,6 +4,7 @@ A saved tree is a folder with `regrew.json`, which holds the format version, the
 each array, and `arrays/`, an orbax checkpoint of the leaves by number. Nothing is pickled.
 """
 
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -57,9 +58,16 @@ def digest(*arrays: Any) -> str:
 
 
 def versions() -> list[Any]:
-    """Returns what a compiled program's text depends on, besides the code that was traced."""
-    libraries = ("regrew", "jax", "jaxlib", "optax", "flax")
-    return [*map(importlib.metadata.version, libraries), jax.default_backend(), jax.device_count()]
+    """Returns what a compiled program's text depends on, besides the user's code."""
+    libraries = map(importlib.metadata.version, ("jax", "jaxlib", "optax", "flax"))
+    return [_own_source(), *libraries, jax.default_backend(), jax.device_count()]
+
+
+@functools.cache
+def _own_source() -> str:
+    """Two clones of regrew can differ under one version number."""
+    files = sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(pathlib.Path.read_bytes, files))).hexdigest()
 
 
 def write(folder: pathlib.Path, arrays: list[Any], details: dict[str, Any]) -> None:

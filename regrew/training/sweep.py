@@ -16,6 +16,7 @@ from regrew.core.reports import Status
 from regrew.core.types import Array, Key, Method, Params
 from regrew.problems.sharded import Split
 from regrew.training import progress as bars
+from regrew.training.history import OPENING
 from regrew.training.run import Run
 from regrew.training.storage import Path
 from regrew.training.sweep_folder import SweepFolder
@@ -109,7 +110,7 @@ def sweep(
             for value in (np.min(values), np.max(values)):
                 method(**{other: labels[other][0].item() for other in grid or ()} | {name: value.item()})
 
-    def member(key: Key, label: dict[str, Array]) -> Run:
+    def member(key: Key, label: dict[str, Array], steps: int = steps) -> Run:
         init_key, run_key = member_keys(key, label["seed"])
         made = method(**{name: label[name] for name in grid or ()}) if callable(method) else method
         return train(made, params(init_key) if callable(params) else params, run_key, steps, **options)
@@ -133,7 +134,8 @@ def sweep(
     def chunk(first: int) -> dict[str, np.ndarray]:
         return {name: values[np.minimum(np.arange(first, first + size), total - 1)] for name, values in labels.items()}
 
-    pieces = [] if folder is None else folder.pieces()
+    opening = jax.jit(lambda label: member(key, label, min(steps, OPENING)).history)
+    pieces = [] if folder is None else folder.pieces(lambda i: opening({name: labels[name][i] for name in labels}))
     done = sum(len(piece.steps) for piece in pieces)
     with bars.bar(progress, total, done, unit="run") as bar:
         try:

@@ -2,6 +2,7 @@
 
 import hashlib
 import pathlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import numpy as np
 
 from regrew.core import checks
 from regrew.core.control import Pure
-from regrew.core.types import Key, Tree
+from regrew.core.types import Key, Metrics, Tree
 from regrew.training import storage
+from regrew.training.history import OPENING, open_alike
 from regrew.training.run import Run
 from regrew.training.storage import CheckpointError
 
@@ -22,7 +24,7 @@ class SweepFolder:
         self, folder: storage.Path, member: Pure, constants: list[Any], key: Key, example: Tree, labels: Tree
     ) -> None:
         checks.optional("orbax.checkpoint", "checkpoint")
-        self.folder, self.shapes = pathlib.Path(folder), member.shapes
+        self.folder, self.shapes, self.calls_host = pathlib.Path(folder), member.shapes, member.calls_host
         self.folder.mkdir(parents=True, exist_ok=True)
         text = jax.jit(lambda *args: member(*args)).lower(constants, key, example).as_text()
         self.identity = {
@@ -31,8 +33,12 @@ class SweepFolder:
             "method, start or steps": hashlib.sha256(text.encode()).hexdigest() + storage.digest(*constants),
         }
 
-    def pieces(self) -> list[Run]:
-        """Returns the saved chunks, up to the first that is missing."""
+    def pieces(self, opening: Callable[[int], Metrics]) -> list[Run]:
+        """Returns the saved chunks, up to the first that is missing.
+
+        A program's text changes with the libraries' versions. Then `opening(member)`, the history of a member's
+        first steps, stands in for it.
+        """
         pieces, done = [], 0
         while self._path(done).exists():
             try:
@@ -42,9 +48,10 @@ class SweepFolder:
             other = [name for name, digest in self.identity.items() if details["identity"][name] != digest]
             fitting = [array.shape[1:] for array in arrays] == [leaf.shape for leaf in jax.tree.leaves(self.shapes)]
             upgraded = other == ["method, start or steps"] and details["versions"] != storage.versions() and fitting
-            if other and not upgraded:
+            if not other or upgraded:
+                pieces.append(jax.tree.structure(self.shapes).unflatten(arrays))
+            if other and not (upgraded and (self.calls_host or _opens_as(pieces[-1], done, opening))):
                 raise CheckpointError(f"{self.folder} holds a different sweep: its {' and '.join(other)} differ")
-            pieces.append(jax.tree.structure(self.shapes).unflatten(arrays))
             done += len(arrays[0])
         return pieces
 
@@ -55,3 +62,9 @@ class SweepFolder:
 
     def _path(self, first: int) -> pathlib.Path:
         return self.folder / f"runs_{first:010d}"
+
+
+def _opens_as(piece: Run, first: int, opening: Callable[[int], Metrics]) -> bool:
+    """Rounding may tip a rare discrete sample, so one member in ten may differ."""
+    histories = [{name: rows[i, :OPENING] for name, rows in piece.history.items()} for i in range(len(piece.steps))]
+    return bool(np.mean([open_alike(saved, opening(first + i)) for i, saved in enumerate(histories)]) >= 0.9)

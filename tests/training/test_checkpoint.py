@@ -71,14 +71,16 @@ def test_another_run_is_refused_and_nothing_is_touched(tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_after_an_upgrade_the_first_step_tells_runs_apart(tmp_path):
+def test_after_an_upgrade_the_first_steps_tell_runs_apart(tmp_path):
     rg.train(METHOD, START, KEY, 5, checkpoint=tmp_path)
     (path,) = tmp_path.glob("*/regrew.json")
     details = json.loads(path.read_text())
     details["versions"][1], details["identity"]["method or its settings"] = "0.0.1", "another compiler's text"
     path.write_text(json.dumps(details))
-    with pytest.raises(rg.CheckpointError, match="different run"):
-        rg.train(method(0.04), START, KEY, 10, checkpoint=tmp_path)
+    shifted = cases.gaussian(score=lambda x: PROBLEM.score(x) + 1)  # the same moves, and other rewards
+    for other in (method(0.04), method(problem=shifted)):
+        with pytest.raises(rg.CheckpointError, match="different run"):
+            rg.train(other, START, KEY, 10, checkpoint=tmp_path)
     assert_same(rg.train(METHOD, START, KEY, 10, checkpoint=tmp_path), rg.train(METHOD, START, KEY, 10))
 
 
