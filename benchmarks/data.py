@@ -215,7 +215,7 @@ def regression():
         [objective(run.params) for run in runs],
         list(map(objective, jaxopt_iterates(harness.sized(smoke=300, cpu=60)))),
     )
-    goal = min(*ours, *theirs) + 1e-6
+    goal = min(*ours, *theirs) + harness.sized(smoke=1e-2, cpu=1e-6)
     steps, iterations = (1 + next(i for i, value in enumerate(values) if value <= goal) for values in (ours, theirs))
     for epochs in (round(6 * 1.25**power) for power in range(20)):
         began = time.perf_counter()

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from matplotlib.figure import Figure
 
 import regrew as rg
 
@@ -103,6 +104,11 @@ def slopes():
         estimators = rg.page(problem, size, round(size**0.5)), rg.score_function(problem, size)
         counts.append([fewest_samples(e, jnp.full(4, 2.0), reached, [0.04], 5000 * size, l1) for e in estimators])
         yield harness.row(f"ε = {epsilon}", "Algorithm 1", *counts[-1], "samples")
+    figure = Figure(layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "ε", "ylabel": "samples"})
+    axes.loglog(epsilons, counts, "o-", label=["PAGE", "Algorithm 1"])
+    axes.legend()
+    figure.savefig(harness.ARGUMENTS.out / "variance-samples.png")
     yield harness.row(
         "slope", "Algorithm 1", *np.polyfit(-np.log(epsilons), np.log(np.minimum(counts, 1e12)), 1)[0], ""
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from regrew.core import checks
 from regrew.core.types import Params
-from regrew.prox.leaves import flatten, pick, select
+from regrew.prox.leaves import flatten, matching, pick
 from regrew.training.run import Run
 from regrew.training.sweep import Sweep
 
@@ -64,7 +64,7 @@ def _axes(ax: Any) -> Any:
 
 
 def _weights(params: Params) -> Mapping[str, Any]:
-    return pick(flatten(params), select(params, ()))
+    return pick(flatten(params), matching(params, ()))
 
 
 def _groups(runs: Runs) -> dict[str, list[Run]]:

@@ -60,7 +60,7 @@ def test_a_limit_gives_the_randomized_optimum():
 
 @pytest.mark.parametrize(("task", "threshold"), [("CartPole-v1", 475), ("Acrobot-v1", -100)])
 def test_classic_control_within_40_000_steps(task, threshold):
-    problem = rg.episodes(task)
+    problem = rg.episodes(task, normalize=False)  # as in the benchmarks
     method = rg.auto(problem)
     run, returns = rg.train(method, problem.init(KEY), KEY, 96), []
     for _ in range(5):  # the return dips now and then, at steps that rounding decides

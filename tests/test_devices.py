@@ -80,6 +80,30 @@ def segments():
     ).params
 
 
+def stopped(rate, **options):
+    try:
+        method = optax.chain(rg.score_function(cases.distance().problem, 4), optax.sgd(rate))
+        run = rg.train(method, jnp.zeros(3), KEY, 1000, **options)
+    except rg.TrainingError as error:
+        run = error.run
+    assert 128 < run.steps < 1000
+    return run.params, run.history["reward"]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: stopped(0.01, until=lambda m: m["samples"] > 1330),
+        lambda: stopped(lambda t: jnp.where(t < 333, 0.01, jnp.nan)),
+    ],
+    ids=["until", "trouble"],
+)
+def test_a_run_ends_at_the_same_step_either_way(run, monkeypatch):
+    first = run()
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    np.testing.assert_allclose(cases.flat(run()), cases.flat(first), rtol=1e-4)
+
+
 ENTRIES = np.random.default_rng(0).normal(size=20_000).round(2)
 EITHER_WAY = {
     "episodes": lambda: trained(problem := cartpole(), rg.score_function(problem, 100)),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from regrew.constraints.minimization import MAX_ITERATIONS, minimize, stopping
 from regrew.constraints.newton import Merit
-from regrew.constraints.program import Function, Program, flatten, program_of
+from regrew.constraints.program import Function, Program, program_of, ravel
 from regrew.constraints.status import Status
 from regrew.core import checks
 from regrew.core.params import as_params
@@ -85,9 +85,7 @@ def _dual(
         return value + Merit(program, multipliers, penalty).penalty(constraints)
 
     regularizer = SimpleNamespace(prox=program.prox, value=program.regularization) if program.regularized else None
-    found = minimize(
-        lagrangian, flatten(x0), regularizer=regularizer, tolerance=tolerance, max_iterations=max_iterations
-    )
+    found = minimize(lagrangian, ravel(x0), regularizer=regularizer, tolerance=tolerance, max_iterations=max_iterations)
     value = jnp.where(found.status == Status.UNBOUNDED, -jnp.inf, found.value)
     return Dual(value, program.point(found.x), found.success, found.status)
 

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.constraints.gauge import Gauge, Window
-from regrew.constraints.moments import Moments, spread
 from regrew.constraints.multipliers import Rule, Signal, scale_free
+from regrew.constraints.pool import Pool, spread
 from regrew.constraints.priced import Priced, collected, paired, unpaired
 from regrew.core import chain, checks
 from regrew.core.reports import Report, find
 from regrew.core.types import Array, Key, Method, Params, Tree
 from regrew.estimators import base
 from regrew.estimators.score_function import score_function
-from regrew.problems.base import BaseProblem, checked
+from regrew.problems.base import BaseProblem, lanes_for
 
 # How much of its weight a sample keeps from step to step: for the price, the verdict and the scales.
 _MEMORIES = (0.6, 0.9, 1.0)
@@ -46,7 +46,7 @@ class State(NamedTuple):
     feasibility: Feasibility
     price: Array
     gauge: Gauge
-    moments: Moments  # a row for each of the memories
+    moments: Pool  # a row for each of the memories
 
 
 def lagrangian(
@@ -71,7 +71,7 @@ def lagrangian(
     The history gains "cost", "multiplier" (exactly 0 until the limit is exceeded), "price" (the multiplier
     with its damping term, which the next gradient uses) and "feasible". `feasibility(run)` sums up the end.
     """
-    lanes = checked(problem, "batch_size", batch_size)
+    lanes = lanes_for(problem, "batch_size", batch_size)
     checks.require("limit", limit, lambda x: x > -np.inf, "a number, or one for each cost")
     if update is not None and not callable(update):
         raise TypeError(f"update must be a rule such as rg.constraints.pi(0.01, 1.0); got {update!r}")
@@ -86,7 +86,7 @@ def lagrangian(
         report = jax.eval_shape(lambda: problem.draw(params, problem.start(params, lanes), jax.random.key(0), lanes)[2])
         zeros = jnp.zeros(_cost_shape(report, limit), float)
         feasibility = Feasibility(zeros > 0, zeros, zeros + jnp.inf, zeros, zeros)
-        none = jax.vmap(lambda: Moments.none(1 + zeros.size), axis_size=len(_MEMORIES))()
+        none = jax.vmap(lambda: Pool.none(1 + zeros.size), axis_size=len(_MEMORIES))()
         return State(
             inner.init(paired(params, zeros)),
             _report(feasibility, zeros),
@@ -99,7 +99,7 @@ def lagrangian(
     def estimate(state: State, params: Params, key: Key) -> tuple[Params, State]:
         shape = state.price.shape
 
-        def window(moments: Moments) -> Window:
+        def window(moments: Pool) -> Window:
             mean, variance, stderr = (
                 part[1:].reshape(shape) for part in (moments.mean, moments.variance, moments.stderr)
             )
@@ -108,8 +108,8 @@ def lagrangian(
         with chain.one_update():
             descent, inner_state = inner.update(None, state.estimator, paired(params, state.price), key=key)  # pyright: ignore
         drawn, inner_state = collected(inner_state)
-        moments = jax.vmap(Moments.pooled, (0, None, 0))(state.moments, drawn, jnp.array(_MEMORIES))
-        now, smoothed, recent, whole = map(window, [drawn, *map(Moments._make, zip(*moments, strict=True))])
+        moments = jax.vmap(Pool.pooled, (0, None, 0))(state.moments, drawn, jnp.array(_MEMORIES))
+        now, smoothed, recent, whole = map(window, [drawn, *map(Pool._make, zip(*moments, strict=True))])
         gauge = state.gauge.updated(now, smoothed, recent, whole, state.price)
         signal = Signal(now.violation, smoothed.violation, gauge.scale, spread(moments.variance[-1, 0]))
         multiplier, price = rule(state.feasibility.multiplier, signal)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from regrew.constraints.moments import spread
+from regrew.constraints.pool import spread
 from regrew.core.types import Array
 
 

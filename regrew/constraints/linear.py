@@ -13,11 +13,6 @@ Operator = Callable[[Array], Array]
 _DENSE_UP_TO = 256
 
 
-def largest(values: Array) -> Array:
-    """Returns ‖values‖∞: 0 if there are none, and NaN if any is."""
-    return jnp.max(jnp.abs(values), initial=0)
-
-
 def dot(first: Array, second: Array) -> Array:
     """Returns products summed over the last axis. Unlike `@` this fuses, and keeps its precision on a GPU."""
     return jnp.sum(first * second, axis=-1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from regrew.constraints import implicit
 from regrew.constraints.optimality import KKT
-from regrew.constraints.program import Function, Program, flatten, program_of
+from regrew.constraints.program import Function, Program, program_of, ravel
 from regrew.constraints.status import Status
 from regrew.core import checks
 from regrew.core.params import as_params
@@ -95,7 +95,7 @@ def stopping(program: Program, tolerance: Scalar | None, max_iterations: int) ->
 
 @jax.jit
 def _minimize(program: Program, x0: Params, tolerance: Array, max_iterations: Array) -> Solution:
-    start = flatten(x0)
+    start = ravel(x0)
     outcome = implicit.solve(program, start, tolerance.astype(start.dtype), max_iterations)
     return Solution(
         program.point(outcome.x),

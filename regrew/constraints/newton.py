@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from regrew.constraints.expansion import DENSE_UP_TO, Expansion
-from regrew.constraints.linear import Operator, dot, largest, truncated_cg
+from regrew.constraints.linear import Operator, dot, truncated_cg
 from regrew.constraints.optimality import length, subgradient
 from regrew.constraints.program import Program
 from regrew.core.types import Array, Scalar
+from regrew.prox.solvers import largest
 
 _TRIALS = 30
 

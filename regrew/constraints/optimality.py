@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from regrew.constraints.linear import largest
-from regrew.constraints.program import Function, Program, flatten, program_of
+from regrew.constraints.program import Function, Program, program_of, ravel
 from regrew.core import checks
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree
+from regrew.prox.solvers import largest
 
 
 class KKT(NamedTuple):
@@ -63,7 +63,7 @@ def kkt(
 
 @jax.jit
 def _kkt(program: Program, point: Params, multipliers: Array, step: Scalar | None) -> KKT:
-    x = flatten(point)
+    x = ravel(point)
     (value, constraints), pull = jax.vjp(program.evaluate, x)
     one = jnp.ones_like(value)
     if step is None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from regrew.constraints.moments import Moments
+from regrew.constraints.pool import Pool
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Report, find
 from regrew.core.types import Array, Key, Params, Tree
@@ -33,10 +33,10 @@ def unpaired(pair: Params) -> tuple[Params, Array]:
 
 class Memory(NamedTuple):
     own: Tree  # the wrapped problem's
-    drawn: Moments  # of the samples since the prices last moved
+    drawn: Pool  # of the samples since the prices last moved
 
 
-def collected(state: Tree) -> tuple[Moments, Tree]:
+def collected(state: Tree) -> tuple[Pool, Tree]:
     """Returns the moments that an estimator's draws have left in its state, and the state without them."""
     if not (memories := find(Memory, state)):
         raise TypeError("estimator must keep the problem's memory in its state, as rg.score_function does")
@@ -46,7 +46,7 @@ def collected(state: Tree) -> tuple[Moments, Tree]:
         return isinstance(node, Memory)
 
     def emptied(node: Any) -> Any:
-        return node._replace(drawn=Moments.none(drawn.mean.size)) if is_memory(node) else node
+        return node._replace(drawn=Pool.none(drawn.mean.size)) if is_memory(node) else node
 
     return drawn, jax.tree.map(emptied, state, is_leaf=is_memory)
 
@@ -67,7 +67,7 @@ class Priced(Wrapper):
 
     def start(self, params: Params, lanes: Lanes) -> Memory:
         params, prices = unpaired(params)
-        return Memory(self.problem.start(params, lanes), Moments.none(1 + prices.size))
+        return Memory(self.problem.start(params, lanes), Pool.none(1 + prices.size))
 
     def draw(self, params: Params, memory: Memory, key: Key, lanes: Lanes) -> tuple[Any, Memory, Report]:
         params, _ = unpaired(params)
@@ -79,7 +79,7 @@ class Priced(Wrapper):
         variance = jnp.where(variance > (16 * jnp.finfo(variance.dtype).eps * mean) ** 2, variance, 0)  # not rounding
         # Segments report one mean for all lanes, so its error shows only from batch to batch.
         independent = 1 if find(PerLane, own) else lanes.size
-        new = Moments(*(jnp.asarray(part, float) for part in (lanes.size, mean, variance, independent)))
+        new = Pool(*(jnp.asarray(part, float) for part in (lanes.size, mean, variance, independent)))
         drawn = memory.drawn.pooled(new)
         cost = drawn.mean[1:].reshape(report.metrics["cost"].shape)
         return batch, Memory(own, drawn), report.with_metrics(cost=cost)

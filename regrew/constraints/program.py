@@ -88,7 +88,7 @@ class Program:
             ("inequality", inequality_multipliers, self.layout.inequality),
             ("equality", equality_multipliers, self.layout.equality),
         ]:
-            part = jnp.zeros(_size(shapes)) if given is None else flatten(as_params(given))
+            part = jnp.zeros(_size(shapes)) if given is None else ravel(as_params(given))
             if part.size != _size(shapes):
                 raise ValueError(
                     f"{name}_multipliers must have one entry for each of the {_size(shapes)} {name} "
@@ -98,7 +98,7 @@ class Program:
         return jnp.concatenate(parts).astype(_dtype(self.layout.point))
 
 
-def flatten(tree: Tree) -> Array:
+def ravel(tree: Tree) -> Array:
     return ravel_pytree(tree)[0]
 
 
@@ -136,7 +136,7 @@ def _trace(
     def constraints(name: str, function: Function | None, x: Params) -> Array:
         values = jnp.zeros(0) if function is None else _as_constraints(name, function(x))
         shapes[name] = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), values)
-        return flatten(values).astype(dtype)
+        return ravel(values).astype(dtype)
 
     def evaluate(vector: Array) -> tuple[Array, Array]:
         x = _unflatten(point, vector)
@@ -146,7 +146,7 @@ def _trace(
         return checks.scalar("f", f(x)).astype(dtype), jnp.concatenate([below, level])
 
     def prox(vector: Array, step: Array) -> Array:
-        return flatten(regularizer.prox(_unflatten(point, vector), step)).astype(dtype)
+        return ravel(regularizer.prox(_unflatten(point, vector), step)).astype(dtype)
 
     def regularization(vector: Array) -> Array:
         return jnp.asarray(regularizer.value(_unflatten(point, vector)), dtype)

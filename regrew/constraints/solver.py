@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from regrew.constraints.expansion import Expansion, expand, probes_like
-from regrew.constraints.linear import dot, largest
+from regrew.constraints.linear import dot
 from regrew.constraints.newton import Merit, newton_step
 from regrew.constraints.optimality import KKT, length, residuals, subgradient
 from regrew.constraints.program import Program
 from regrew.constraints.status import Status
 from regrew.core.control import anywhere, select
 from regrew.core.types import Array, Scalar
+from regrew.prox.solvers import largest
 
 _RUNNING = -1
 _FAR = 1e12  # times the start's length

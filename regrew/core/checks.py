@@ -85,6 +85,12 @@ def floating(value: Any) -> jax.Array:
     return array.astype(array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else float)
 
 
+def precise(value: Any) -> jax.Array:
+    """Returns an array in at least single precision: half is too coarse for a sum, a threshold or a ratio."""
+    array = floating(value)
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
 def optional(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or names the extra that installs it."""
     try:

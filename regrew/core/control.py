@@ -46,6 +46,10 @@ class Pure:
         return any(equation.primitive.name.endswith(("callback", "print")) for equation in equations(self.jaxpr))
 
     @property
+    def branches(self) -> bool:
+        return any(equation.primitive.name in ("cond", "while") for equation in equations(self.jaxpr))
+
+    @property
     def holds_host_state(self) -> bool:
         return any(eqn.primitive.name == "io_callback" and eqn.params["ordered"] for eqn in equations(self.jaxpr))
 

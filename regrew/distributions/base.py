@@ -6,19 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from regrew.core import checks
 from regrew.core.params import is_number_list
 from regrew.core.types import Array, Key
 
 
 def static(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
-
-
-def precise(value: Any) -> Array:
-    """Returns at least float32: probabilities in half precision are too coarse to take ratios of."""
-    array = checks.floating(value)
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
 class Distribution(abc.ABC):

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import erfc
 
+from regrew.core.checks import precise
 from regrew.core.types import Array, Key
-from regrew.distributions.base import Distribution, precise, static
+from regrew.distributions.base import Distribution, static
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 

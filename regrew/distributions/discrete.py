@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from regrew.core.checks import precise
 from regrew.core.control import fold
 from regrew.core.types import Array, Key
-from regrew.distributions.base import Distribution, precise, static
+from regrew.distributions.base import Distribution, static
 
 
 @jax.tree_util.register_dataclass

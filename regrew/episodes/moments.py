@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core.devices import contract
+from regrew.core.moments import pooled
 from regrew.core.types import Array
 from regrew.problems.lanes import Lanes
 
@@ -28,9 +29,7 @@ class Moments(NamedTuple):
         mean = lanes.combine(contract(weights, values, 2)) / count
         variance = lanes.combine(contract(weights, (values - mean) ** 2, 2)) / count
         total = jnp.minimum(self.seen, memory) + count
-        new, shift = count / total, mean - self.mean
-        variance = (1 - new) * self.variance + new * variance + new * (1 - new) * shift**2
-        return Moments(self.mean + new * shift, variance, total)
+        return Moments(*pooled(self[:2], (mean, variance), count / total), total)
 
     @property
     def spread(self) -> Array:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import devices
+from regrew.core.checks import precise
 from regrew.core.control import anywhere, select
 from regrew.core.host import refuse_vmap
 from regrew.core.params import PolicyParams
 from regrew.core.types import Array, Key, Tree
-from regrew.distributions.base import Distribution, precise
+from regrew.distributions.base import Distribution
 from regrew.episodes.clock import Clock
 from regrew.episodes.env import Simulator
 from regrew.episodes.policy import Policy

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from regrew.core.checks import precise
 from regrew.core.types import Array
-from regrew.distributions.base import precise
 from regrew.fex.fitting import Candidate
 from regrew.fex.operators import sympy
 from regrew.fex.trees import Formula, Space

@@ -188,11 +188,7 @@ def _flat(x: Tree, rows: tuple[Tree, ...]) -> tuple[Tree, ...]:
 
 
 def _scalar(name: str, function: Function, *first: Params) -> Function:
-    def checked(*args: Tree) -> Array:
-        value = checks.scalar(name, function(*first, *args))
-        return value.astype(jnp.promote_types(value.dtype, jnp.float32))  # half precision cannot hold a sum
-
-    return checked
+    return lambda *args: checks.precise(checks.scalar(name, function(*first, *args)))
 
 
 def conditional(

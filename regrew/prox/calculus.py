@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from regrew.core import checks
+from regrew.core.checks import precise
 from regrew.core.types import Array, Scalar
 from regrew.prox import arguments, solvers
-from regrew.prox.leaves import Leaves, each, same_step, widen
+from regrew.prox.leaves import Leaves, each, same_step
 from regrew.prox.regularizer import Regularizer, require_regularizer
 from regrew.prox.sums import Sum
 from regrew.prox.terms import Atom, Rule, Scope, Term, Traits
@@ -55,7 +56,7 @@ class _Conjugate(_OfSum):
     def value(self, leaves: Leaves) -> Array:
         """Finds the supremum by proximal steps of growing length. If they never settle, it is infinite."""
         tolerance = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves.values()) ** (3 / 4)
-        slope = each(widen, leaves)
+        slope = each(precise, leaves)
         fixed, this = jax.lax.stop_gradient((slope, self))
 
         def advance(carry: tuple[Leaves, Array, Array]) -> tuple[Leaves, Array, Array]:
@@ -81,7 +82,7 @@ class _Envelope(_OfSum):
         return each(lambda x, y, step, total: x + step / total * (y - x), leaves, nearest, steps, longer)
 
     def value(self, leaves: Leaves) -> Array:
-        leaves = each(widen, leaves)
+        leaves = each(precise, leaves)
         nearest = self.inner(leaves).prox(leaves, same_step(self.smoothing, leaves))
         distance = optax.tree.norm(optax.tree.sub(leaves, nearest), squared=True)
         return self.value_at_prox(nearest) + distance / (2 * self.smoothing)

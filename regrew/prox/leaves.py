@@ -50,11 +50,6 @@ def each(function: Callable[..., Any], leaves: Leaves, *others: Leaves) -> Leave
     return Leaves((path, function(leaves[path], *(other[path] for other in others))) for path in leaves)
 
 
-def widen(array: Array) -> Array:
-    """Returns an array in at least single precision."""
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
-
-
 def same_step(step: Any, leaves: Leaves) -> Leaves:
     """Returns one step for all leaves. Those of a dtype share an array, by which maps know it is one step."""
     steps = {leaf.dtype: jnp.asarray(step, leaf.dtype) for leaf in leaves.values()}
@@ -73,7 +68,7 @@ def matcher(pattern: str) -> Callable[[str], bool]:
     return lambda path: bool(search(path) or search(re.sub(r"/(?=\d+(/|$))", "_", path)))
 
 
-def select(params: Params, patterns: tuple[str, ...]) -> list[str]:
+def matching(params: Params, patterns: tuple[str, ...]) -> list[str]:
     """Returns the paths that match every pattern. With no pattern, a policy offers only its weights."""
     paths = list(flatten(params))
     if not patterns and isinstance(params, PolicyParams):

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from regrew.core.checks import precise
 from regrew.core.params import as_params, statistics_of, trained, with_statistics
 from regrew.core.types import Array, Params, Scalar
 from regrew.prox import arguments, solvers
-from regrew.prox.leaves import Leaves, each, flatten, pick, replace, same_step, widen
+from regrew.prox.leaves import Leaves, each, flatten, pick, replace, same_step
 from regrew.prox.regularizer import Regularizer, or_zero
 from regrew.prox.sums import Block, Sum
 
@@ -20,7 +21,7 @@ def gradient_mapping(regularizer: Regularizer | None, params: Params, gradient: 
     step = arguments.single("step", arguments.positive("step", step))
     params, gradient = as_params(params), as_params(trained(gradient))
     bound = or_zero(regularizer).bind(params)
-    point, ascent = (each(widen, pick(flatten(tree), bound.paths)) for tree in (params, gradient))
+    point, ascent = (each(precise, pick(flatten(tree), bound.paths)) for tree in (params, gradient))
     mapping = replace(gradient, _mapping(bound, point, ascent, step))
     return with_statistics(mapping, optax.tree.zeros_like(statistics_of(params)))
 
@@ -32,7 +33,7 @@ def subdifferential_distance(regularizer: Regularizer | None, params: Params, lo
     norm at a short step, which is good to about half the digits of the dtype.
     """
     params = as_params(params)
-    point, gradient = each(widen, flatten(params)), each(widen, flatten(as_params(loss_gradient)))
+    point, gradient = each(precise, flatten(params)), each(precise, flatten(as_params(loss_gradient)))
     residual = Leaves(gradient)
     for block in or_zero(regularizer).bind(params).blocks:
         residual |= _shortest(block, pick(point, block.paths), pick(gradient, block.paths))

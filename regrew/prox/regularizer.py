@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
+from regrew.core.checks import precise
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar
 from regrew.prox import arguments, leaves
@@ -82,7 +83,7 @@ class Regularizer:
 
     def bind(self, params: Params) -> Sum:
         """Returns the terms, each with the paths that it picks in `params`."""
-        return Sum(self.terms, tuple(tuple(leaves.select(params, patterns)) for patterns in self.patterns))
+        return Sum(self.terms, tuple(tuple(leaves.matching(params, patterns)) for patterns in self.patterns))
 
     def _wrap(self, wrapper: Callable[[Term], Term]) -> "Regularizer":
         return Regularizer(tuple(map(wrapper, self.terms)), self.patterns)
@@ -148,7 +149,7 @@ def _value(regularizer: Regularizer, params: Params) -> Array:
 def _prox(regularizer: Regularizer, params: Params, step: Scalar) -> tuple[Params, Array | None]:
     params = as_params(params)
     bound = regularizer.bind(params)
-    before = leaves.each(leaves.widen, leaves.pick(leaves.flatten(params), bound.paths))
+    before = leaves.each(precise, leaves.pick(leaves.flatten(params), bound.paths))
     after = bound.prox(before, leaves.same_step(step, before))
     failed = _finite(before) & ~_finite(after) if bound.can_fail else None
     return leaves.replace(params, after), failed

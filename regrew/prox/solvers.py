@@ -22,6 +22,7 @@ def tolerance(dtype: jnp.dtype) -> float:
 
 
 def largest(tree: Tree) -> Array:
+    """Returns ‖tree‖∞, which is 0 for empty arrays."""
     return functools.reduce(jnp.maximum, (jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(tree)))
 
 

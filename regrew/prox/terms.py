@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from regrew.core.checks import precise
 from regrew.core.devices import full_precision
 from regrew.core.types import Array, Tree
 from regrew.prox import solvers
-from regrew.prox.leaves import Leaves, describe, each, same_step, spread, widen
+from regrew.prox.leaves import Leaves, describe, each, same_step, spread
 
 Axis = int | tuple[int, ...] | None
 
@@ -73,7 +74,7 @@ class Term(abc.ABC):
 
     def contains(self, leaves: Leaves) -> Array:
         """Returns a set's value: 0 if the leaves equal their projection up to rounding, and ∞ otherwise."""
-        wide = each(widen, leaves)
+        wide = each(precise, leaves)
         nearest = self.prox(wide, same_step(1, wide))
         inside, largest = jnp.array(True), solvers.largest(nearest)
         for path, leaf in leaves.items():
@@ -140,7 +141,7 @@ class Atom(Term):
     def value(self, leaves: Leaves) -> Array:
         if self.rule.value is None:
             return self.contains(leaves)
-        wide = each(widen, leaves)
+        wide = each(precise, leaves)
         with full_precision():
             values = [jnp.sum(self.rule.value(x, **keywords)) for x, _, keywords, _ in self._arrays(wide)]
         return functools.reduce(jnp.add, values, jnp.zeros((), jnp.result_type(*wide.values())))

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import optax
 
 from regrew.core import chain
+from regrew.core.checks import precise
 from regrew.core.params import as_params, statistics_of, trained, with_statistics
 from regrew.core.types import Array, Params, Scalar, Tree
 from regrew.prox import arguments
-from regrew.prox.leaves import Leaves, each, flatten, pick, replace, widen
+from regrew.prox.leaves import Leaves, each, flatten, pick, replace
 from regrew.prox.regularizer import Regularizer, or_zero
 from regrew.prox.sums import Sum
 
@@ -29,7 +30,7 @@ def rate_at(learning_rate: Rate, count: Array) -> Any:
 
 
 def wide_leaves(params: Params) -> Leaves:
-    return each(widen, flatten(params))
+    return each(precise, flatten(params))
 
 
 def start(regularizer: Regularizer, params: Params) -> tuple[Params, Sum]:
@@ -67,8 +68,8 @@ def updates_to(targets: Leaves, params: Params, regularizer: Sum, others: Tree) 
     A target of zero is met exactly as it is.
     """
     old = pick(flatten(params), targets)
-    updates = each(lambda target, x: _rounded(_rounded(target, x.dtype) - widen(x), x.dtype), targets, old)
-    landed = each(lambda update, x: _rounded(widen(x) + update, x.dtype), updates, old)
+    updates = each(lambda target, x: _rounded(_rounded(target, x.dtype) - precise(x), x.dtype), targets, old)
+    landed = each(lambda update, x: _rounded(precise(x) + update, x.dtype), updates, old)
     inside = regularizer.clip(landed)
 
     def correct(update: Array, landed: Array, inside: Array, x: Array) -> Array:

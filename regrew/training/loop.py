@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from regrew.core import checks
+from regrew.core import checks, devices
 from regrew.core.control import Pure, anywhere, select, zeros_of
 from regrew.core.params import statistics_of, with_statistics
 from regrew.core.reports import Report, Status
@@ -17,6 +17,7 @@ from regrew.training import lookahead
 from regrew.training.run import Output, Position, Run
 from regrew.training.step import reported_step, solution
 
+_Loop = tuple[Array, Position, Report]  # the steps taken in this call, the position, and their rows
 _BLOCK = 64  # steps whose random numbers are drawn together
 _MONITOR, _OUTPUT = 2**30 + 16, 2**30 + 17  # folded into a step's key, clear of the samples' indices
 
@@ -111,21 +112,32 @@ def chunk(
     put = functools.partial(jax.lax.dynamic_update_index_in_dim, allow_negative_indices=False)
     first = position.steps
 
-    def before(end: Array) -> Callable[[tuple[Array, Position, Report]], Array]:
+    def before(end: Array) -> Callable[[_Loop], Array]:
         return lambda loop: (loop[0] < end) & (loop[1].status == Status.OK)
 
-    def block(loop: tuple[Array, Position, Report]) -> tuple[Array, Position, Report]:
+    def block(loop: _Loop) -> _Loop:
         start = loop[0] - (first + loop[0]) % _BLOCK  # blocks are aligned, so that a resumed run has the same bits
         drawn = jax.vmap(draw, (None, 0))(constants, _keys(key, first + start, _BLOCK))
 
-        def body(loop: tuple[Array, Position, Report]) -> tuple[Array, Position, Report]:
+        def body(loop: _Loop) -> _Loop:
             index, position, rows = loop
             new, row = rest(constants, position, [at(column, index - start) for column in drawn])
             if advance.calls_host:
                 new = select(new.status < Status.NOT_FINITE, new, position)._replace(status=new.status)
             return index + 1, new, jax.tree.map(lambda rows, row: put(rows, row, index, 0), rows, row)
 
-        return jax.lax.while_loop(before(jnp.minimum(start + _BLOCK, steps)), body, loop)
+        def stepwise(loop: _Loop) -> _Loop:
+            return jax.lax.while_loop(before(jnp.minimum(start + _BLOCK, steps)), body, loop)
+
+        def blind(_: Array, loop: _Loop) -> _Loop:
+            *moved, rows = body(loop)
+            return *select(loop[1].status == Status.OK, tuple(moved), loop[:2]), rows
+
+        if devices.on_cpu() or advance.calls_host or advance.branches:
+            return stepwise(loop)
+        # An exit test is a trip to the host, so a whole block is run without any, and stands still after a stop.
+        whole = (loop[0] == start) & (start + _BLOCK <= steps)
+        return jax.lax.cond(whole, functools.partial(jax.lax.fori_loop, 0, _BLOCK, blind), stepwise, loop)
 
     return jax.lax.while_loop(before(steps), block, (jnp.int32(0), position, rows))[1:]
 

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from regrew.core import moments
 from regrew.core.types import Array, Scalar
 
 
-class Moments(NamedTuple):
+class Pool(NamedTuple):
     """Weighted moments of samples. Arrays have one entry for each channel: the reward, then each cost."""
 
     weight: Array  # a scalar; each sample counts 1 when it is new
@@ -16,17 +17,16 @@ class Moments(NamedTuple):
     effective: Array  # a scalar: the number of equally weighted samples whose mean is as precise
 
     @staticmethod
-    def none(channels: int) -> "Moments":
+    def none(channels: int) -> "Pool":
         zero, zeros = jnp.zeros((), float), jnp.zeros(channels, float)
-        return Moments(zero, zeros, zeros, zero)
+        return Pool(zero, zeros, zeros, zero)
 
-    def pooled(self, new: "Moments", memory: Scalar = 1.0) -> "Moments":
+    def pooled(self, new: "Pool", memory: Scalar = 1.0) -> "Pool":
         """Returns the moments of both sets of samples, with these samples' weights multiplied by `memory`."""
         weight = memory * self.weight + new.weight
-        share, jump = new.weight / weight, new.mean - self.mean
-        variance = (1 - share) * self.variance + share * new.variance + share * (1 - share) * jump * jump
+        share = new.weight / weight
         effective = 1 / ((1 - share) ** 2 / jnp.maximum(self.effective, 1) + share**2 / new.effective)
-        return Moments(weight, self.mean + share * jump, variance, effective)
+        return Pool(weight, *moments.pooled(self[1:3], new[1:3], share), effective)
 
     @property
     def stderr(self) -> Array:
