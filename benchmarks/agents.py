@@ -125,10 +125,23 @@ def untried():
 
 
 def sweep():
-    """Many CartPole agents in one program, each until it has solved the task by its own history's account."""
+    """Many CartPole agents in one program, each for as long as nine agents in ten need to solve the task."""
     problem, agent, key = problem_of("CartPole-v1"), ppo.agent("CartPole-v1"), jax.random.key(0)
-    task = Task("CartPole-v1", 475, *harness.sized(smoke=(0, 1, 2), cpu=(100_000, 2500, 20)))
-    (ours, our_between, batch), (by_rate, between) = our_curves(problem, task), peer_curves(agent, task)
+    task = Task("CartPole-v1", 475, *harness.sized(smoke=(7500, 2500, 2), cpu=(100_000, 2500, 20)))
+    method, evaluations, batch, every = rg.auto(problem), task.steps // task.between, 256, 10
+
+    def evaluated(params, key):
+        return {"return": rg.evaluate(problem, params, key, 32).mean}
+
+    runs = rg.sweep(
+        method, problem.init, key, every * evaluations, seeds=task.seeds, monitor=evaluated, every=every
+    ).runs
+    ours, our_between = runs.history["return"][:, every - 1 :: every], every * batch
+    assert runs.history["env_steps"][0, 0] == batch
+    between, keys = task.between, jax.random.split(key, task.seeds)
+    curve = functools.partial(ppo.curve, iterations=between // agent.iteration_size, evaluations=evaluations)
+    curves = jax.jit(jax.vmap(curve, (None, 0)))
+    by_rate = {rate: curves(ppo.at_rate(agent, rate), keys) for rate in ppo.RATES}
 
     def most(curves, between):
         """The steps by which nine agents in ten have solved it."""
@@ -139,16 +152,19 @@ def sweep():
         math.ceil(most(ours, our_between) / batch),
         math.ceil(most(by_rate[rate], between) / agent.iteration_size),
     )
-    method, agent = rg.auto(problem), ppo.at_rate(agent, rate)
+    agent = ppo.at_rate(agent, rate)
+    mapped = jax.jit(jax.vmap(lambda key: rg.train(method, problem.init(key), key, steps).params))
     peer = jax.jit(jax.vmap(lambda key: ppo.trained(agent, agent.init_state(key), iterations).actor_ts.params))
-    for agents in harness.sized(smoke=[2], cpu=[1, 64], accelerator=[1, 64, 512, 2048]):
-        costs = harness.side_by_side(
-            lambda agents=agents: rg.sweep(method, problem.init, key, steps, seeds=agents, progress=False).runs.params,
-            lambda agents=agents: peer(jax.random.split(key, agents)),
-        )
-        details = {"steps each": steps * batch, "peer's steps": iterations * agent.iteration_size}
-        details["steps per second"] = agents * steps * batch / costs[0].warm
-        yield harness.row(f"{agents} agents", "vmap of Rejax PPO", *costs, **details)
+    for agents in harness.sized(smoke=[2], cpu=[1, 64], accelerator=[1, 64, 2048]):
+        keys = jax.random.split(key, agents)
+        calls = {"vmap of train": functools.partial(mapped, keys)}
+        if agents >= 64:
+            calls["sweep"] = lambda agents=agents: rg.sweep(method, problem.init, key, steps, seeds=agents).runs.params
+        *costs, theirs = harness.side_by_side(*calls.values(), functools.partial(peer, keys))
+        for name, cost in zip(calls, costs, strict=True):
+            details = {"steps each": steps * batch, "peer's steps": iterations * agent.iteration_size}
+            details["steps per second"] = agents * steps * batch / cost.warm
+            yield harness.row(f"{agents} agents, {name}", "vmap of Rejax PPO", cost, theirs, **details)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,9 @@ def full(method, params, steps):
 
 
 def overhead():
-    for batch_size, steps in harness.sized(smoke=[(4, 10)], cpu=[(100, 300_000), (1_000_000, 100)]):
+    for batch_size, steps in harness.sized(
+        smoke=[(4, 10)], cpu=[(100, 300_000), (1_000_000, 100)], accelerator=[(100, 100_000), (10_000_000, 500)]
+    ):
         made, params = method(batch_size), jnp.zeros(8)
         scan = bare(made, steps)
         costs = harness.side_by_side(lambda: full(made, params, steps), lambda: scan(params, KEY))  # noqa: B023

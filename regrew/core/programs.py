@@ -10,12 +10,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from regrew.core import checks, devices, host
 from regrew.core.control import hoist
 from regrew.core.types import Tree
 
 _HURRIED = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+with jax.ensure_compile_time_eval():
+    _UNTRACED = get_opaque_trace_state()
 _MOST_SHARED = 32
 _shared: collections.OrderedDict[Hashable, "Program"] = collections.OrderedDict()
 _by_owner: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
@@ -96,6 +99,11 @@ def call(owner: Any, settings: Hashable, function: Callable[..., Tree], *args: T
     return (compiled or function)(*args)
 
 
+def once(function: Callable[..., Tree], *args: Tree) -> Tree:
+    """Like `call` for a function that is new each time: it is traced again, and compiled only if it differs."""
+    return call(lambda: None, None, function, *args)
+
+
 def forget() -> None:
     """Drops every compiled program, as `jax.clear_caches` does JAX's own."""
     _shared.clear()
@@ -104,4 +112,4 @@ def forget() -> None:
 
 def tracing(args: Tree) -> bool:
     """Says whether we are inside `jit`, or `args` is being mapped or differentiated."""
-    return checks.is_traced((args, jax.device_put(0)))
+    return get_opaque_trace_state() != _UNTRACED and checks.is_traced((args, jax.device_put(0)))

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from regrew.core.params import is_number_list
@@ -37,6 +38,7 @@ class Distribution(abc.ABC):
     @abc.abstractmethod
     def mode(self) -> Array: ...
 
+    @jax.jit(inline=True)
     def sample(self, key: Key) -> Array:
         return self.from_noise(self.noise(key))
 

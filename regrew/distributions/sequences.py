@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from regrew.core import checks
+from regrew.core import checks, programs
 from regrew.core.types import Array, Key
 from regrew.distributions.discrete import Categorical
 
@@ -39,11 +39,11 @@ class Sequences:
         self.length, self.end, self.pad = checks.count("length", length), end, end if pad is None else pad
 
     def sample(self, key: Key) -> Array:
-        return self._generate(jax.random.split(key, self.length))
+        return programs.once(self._generate, jax.random.split(key, self.length))
 
     def mode(self) -> Array:
         """Returns the greedy sequence."""
-        return self._generate(None)
+        return programs.once(self._generate, None)
 
     def mask(self, tokens: Array) -> Array:
         """Says which tokens were generated: those up to and with the first end token."""

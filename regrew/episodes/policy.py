@@ -12,6 +12,7 @@ from regrew import distributions, spaces
 from regrew.core import checks
 from regrew.core.params import PolicyParams
 from regrew.core.types import Array, Key, Tree
+from regrew.distributions.base import Distribution
 from regrew.episodes import networks
 from regrew.episodes.env import Simulator
 from regrew.episodes.moments import Moments
@@ -51,7 +52,12 @@ class Policy:
             raise ValueError(f"an action mask needs Discrete or MultiDiscrete actions; got {self.actions}")
         self.carry, self.mask, self.learn_std = carry, mask, learn_std
         self.log_std = _first_log_std(self.actions, std)
-        jax.eval_shape(lambda: self(self.init(jax.random.key(0)), self.carry, self._blank())[0])
+        jax.eval_shape(self._try_out)
+
+    def _try_out(self) -> None:
+        """Raises if the network does not fit, and notes whether its distribution can leave compiled code."""
+        _, distribution = self(self.init(jax.random.key(0)), self.carry, self._blank())
+        self.compilable = isinstance(distribution, Distribution)
 
     def init(self, key: Key) -> PolicyParams:
         encoded = self.encode(self._blank())

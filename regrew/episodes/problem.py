@@ -78,12 +78,13 @@ class Episodes(base.BaseProblem):
         if leaf.shape[max(leaf.ndim - len(shape), 0) :] != shape:
             raise ValueError(f"obs must have shape {shape}, maybe after batch axes; got {leaf.shape}")
 
-        def act(carry: Tree, obs: Tree) -> tuple[Tree, Any]:
-            return policy(as_params(params), policy.carry if carry is None else carry, obs)
+        def act(params: PolicyParams, carry: Tree, obs: Tree) -> tuple[Tree, Any]:
+            return policy(params, policy.carry if carry is None else carry, obs)
 
         for _ in range(leaf.ndim - len(shape)):
-            act = jax.vmap(act)
-        carry, distribution = act(carry, obs)
+            act = jax.vmap(act, (None, 0, 0))
+        args = as_params(params), carry, obs
+        carry, distribution = programs.call(self, "policy", act, *args) if policy.compilable else act(*args)
         return distribution if policy.carry is None else (carry, distribution)
 
     def transitions(self, params: PolicyParams, key: Key, lanes: Lanes) -> Steps:

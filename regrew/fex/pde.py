@@ -18,12 +18,12 @@ Function = Callable[[Array], Array]
 def derivative(u: Function, *coordinates: int) -> Function:
     """Returns the partial derivative along each coordinate in turn: `derivative(u, 0, 0, 1)` is ∂³u/∂x₀²∂x₁."""
 
-    def partial(x: Any) -> Array:
-        x = checks.floating(x)
+    @jax.jit(inline=True)
+    def partial(x: Array) -> Array:
         directions = np.eye(len(x), dtype=x.dtype)[_among(coordinates, len(x))]
         return functools.reduce(_along, directions, u)(x)
 
-    return partial
+    return lambda x: partial(checks.floating(x))
 
 
 def laplacian(u: Function, coordinates: Sequence[int] | None = None) -> Function:

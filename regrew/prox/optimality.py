@@ -19,8 +19,12 @@ def gradient_mapping(regularizer: Regularizer | None, params: Params, gradient: 
     `gradient` is ∇J, the direction of ascent. A policy's statistics map to zero.
     """
     step = arguments.single("step", arguments.positive("step", step))
-    params, gradient = as_params(params), as_params(trained(gradient))
-    bound = or_zero(regularizer).bind(params)
+    return _gradient_mapping(or_zero(regularizer), as_params(params), as_params(trained(gradient)), step)
+
+
+@jax.jit(inline=True)
+def _gradient_mapping(regularizer: Regularizer, params: Params, gradient: Params, step: Scalar) -> Params:
+    bound = regularizer.bind(params)
     point, ascent = (each(precise, pick(flatten(tree), bound.paths)) for tree in (params, gradient))
     mapping = replace(gradient, _mapping(bound, point, ascent, step))
     return with_statistics(mapping, optax.tree.zeros_like(statistics_of(params)))
@@ -32,10 +36,14 @@ def subdifferential_distance(regularizer: Regularizer | None, params: Params, lo
     It is exact for sums of `l1`, `squared_l2`, `linear` and boxes. Otherwise it is the gradient mapping's
     norm at a short step, which is good to about half the digits of the dtype.
     """
-    params = as_params(params)
-    point, gradient = each(precise, flatten(params)), each(precise, flatten(as_params(loss_gradient)))
+    return _distance(or_zero(regularizer), as_params(params), as_params(loss_gradient))
+
+
+@jax.jit(inline=True)
+def _distance(regularizer: Regularizer, params: Params, loss_gradient: Params) -> Array:
+    point, gradient = each(precise, flatten(params)), each(precise, flatten(loss_gradient))
     residual = Leaves(gradient)
-    for block in or_zero(regularizer).bind(params).blocks:
+    for block in regularizer.bind(params).blocks:
         residual |= _shortest(block, pick(point, block.paths), pick(gradient, block.paths))
     return optax.tree.norm(residual)
 

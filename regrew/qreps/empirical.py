@@ -4,6 +4,7 @@ In every function here, `q` and `policy` (π₀; None is uniform) each map one o
 action. Where observations are state numbers, each may be a table (S, A) instead.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -48,7 +49,7 @@ def empirical_bellman_error(
     Where transitions are random it overvalues the lucky ones, however large the batch.
     """
     checks.positive("eta", eta)
-    errors, start = _terms(q, batch, discount, alpha, policy)
+    errors, start = _terms(q, policy, _checked(batch, discount, alpha), discount, alpha)
     return soft_maximum(errors, -jnp.log(len(errors)), eta) + start
 
 
@@ -58,7 +59,7 @@ def game(q: Any, z: Any, batch: Batch, discount: Scalar, eta: Scalar, alpha: Sca
     Its maximum over z, at `sample_weights`, is `empirical_bellman_error`.
     """
     checks.positive("eta", eta)
-    errors, start = _terms(q, batch, discount, alpha, policy)
+    errors, start = _terms(q, policy, _checked(batch, discount, alpha), discount, alpha)
     z = _as_weights(z, len(errors))
     return jnp.sum(z * errors - xlogy(z, len(z) * z) / eta) + start
 
@@ -70,9 +71,24 @@ def learner_loss(
 
     The transition is drawn from z, x̄ from the starts, and a′ and ā from π ∝ π₀ exp(αQ).
     """
-    batch = _checked(batch, discount)
-    transition, start, *action_keys = jax.random.split(checks.key(key), 4)
-    z = _as_weights(z, len(batch.reward))
+    batch = _checked(batch, discount, alpha)
+    return _drawn_loss(q, policy, _as_weights(z, len(batch.reward)), batch, checks.key(key), discount, alpha)
+
+
+def _compiled_for_tables(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's function would compile anew at each call, so `function(q, policy, ...)` is then left as it is."""
+    compiled = jax.jit(function, inline=True)
+
+    def either(q: Any, policy: Any, *args: Any) -> Any:
+        given = [part if part is None or callable(part) else checks.floating(part) for part in (q, policy)]
+        return (function if any(map(callable, given)) else compiled)(*given, *args)
+
+    return either
+
+
+@_compiled_for_tables
+def _drawn_loss(q: Any, policy: Any, z: Array, batch: Batch, key: Key, discount: Scalar, alpha: Scalar) -> Array:
+    transition, start, *action_keys = jax.random.split(key, 4)
     n = jax.random.choice(transition, len(z), p=z)
 
     def drawn_q(obs: Array, key: Key) -> Array:
@@ -87,9 +103,9 @@ def learner_loss(
     )
 
 
-def _terms(q: Any, batch: Batch, discount: Scalar, alpha: Scalar, policy: Any) -> tuple[Array, Array]:
+@_compiled_for_tables
+def _terms(q: Any, policy: Any, batch: Batch, discount: Scalar, alpha: Scalar) -> tuple[Array, Array]:
     """Returns each transition's Δ̂, and (1 − γ) mean V(x̄)."""
-    batch = _checked(batch, discount)
     values = jax.vmap(lambda obs: logistic_value(_at(q, obs), alpha, policy=_at(policy, obs)))
     taken = jax.vmap(lambda obs, action: _at(q, obs)[action])(batch.obs, batch.action)
     errors = batch.reward + discount * values(batch.next_obs) - taken
@@ -99,10 +115,11 @@ def _terms(q: Any, batch: Batch, discount: Scalar, alpha: Scalar, policy: Any) -
 def _at(function: Any, obs: Array) -> Any:
     if function is None:
         return None
-    return function(obs) if callable(function) else checks.floating(function).at[obs].get(mode="fill")
+    return function(obs) if callable(function) else function.at[obs].get(mode="fill")
 
 
-def _checked(batch: Batch, discount: Scalar) -> Batch:
+def _checked(batch: Batch, discount: Scalar, alpha: Scalar) -> Batch:
+    checks.positive("alpha", alpha)
     checks.require("discount", discount, lambda x: (x >= 0) & (x < 1), "in [0, 1)")
     batch = Batch(*map(jnp.asarray, batch))
     rows = batch.obs.shape[:1]

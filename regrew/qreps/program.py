@@ -46,10 +46,17 @@ class Program(NamedTuple):
         return jax.nn.logsumexp(exponents) / self.eta + self.mdp.stopping * jnp.sum(self.mdp.initial * values)
 
     @jax.jit
+    def primal(self, p: Array, d: Array) -> Array:
+        visits = d.sum(axis=1)
+        conditional = _divergence(d, self.log_policy) - jnp.sum(xlogy(visits, visits))
+        return jnp.sum(p * self.mdp.rewards) - _divergence(p, self.log_reference) / self.eta - conditional / self.alpha
+
+    @jax.jit
     def log_occupancy(self, q: Array) -> Array:
         return jax.nn.log_softmax(self.exponents(q)[0], axis=(0, 1))
 
 
+@jax.jit(inline=True)
 def soft_maximum(values: Array, log_weights: Array, sharpness: Scalar) -> Array:
     """Returns (1/sharpness) log Σ weights · exp(sharpness · values) along the last axis."""
     return jax.nn.logsumexp(log_weights + sharpness * values, axis=-1) / sharpness
@@ -104,9 +111,7 @@ def primal_objective(
     program = _program(mdp, eta, alpha, reference, policy)
     p = as_occupancy(mdp, "p", p)
     d = p if d is None else as_occupancy(mdp, "d", d)
-    visits = d.sum(axis=1)
-    conditional = _divergence(d, program.log_policy) - jnp.sum(xlogy(visits, visits))
-    return jnp.sum(p * mdp.rewards) - _divergence(p, program.log_reference) / eta - conditional / alpha
+    return program.primal(p, d)
 
 
 def as_pairs(mdp: Tabular, name: str, table: Any) -> Array:
