@@ -207,7 +207,7 @@ def regression():
             params, state = update(params, state, data)
             yield params
 
-    method = job.method(*data, strength, 5.0)
+    method = job.method(*data, strength, harness.sized(smoke=0.5, cpu=5.0))
     runs = [rg.train(method, start, KEY, 25)]
     for _ in range(30):
         runs.append(rg.train(method, runs[-1], KEY, 25))
@@ -215,7 +215,7 @@ def regression():
         [objective(run.params) for run in runs],
         list(map(objective, jaxopt_iterates(harness.sized(smoke=300, cpu=60)))),
     )
-    goal = min(*ours, *theirs) + harness.sized(smoke=1e-2, cpu=1e-6)
+    goal = min(*ours, *theirs) + harness.sized(smoke=1e-4, cpu=1e-6)
     steps, iterations = (1 + next(i for i, value in enumerate(values) if value <= goal) for values in (ours, theirs))
     for epochs in (round(6 * 1.25**power) for power in range(20)):
         began = time.perf_counter()
