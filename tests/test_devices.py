@@ -116,6 +116,7 @@ EITHER_WAY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EITHER_WAY)
 def test_both_ways_of_computing_agree(name, monkeypatch):
     results = []

@@ -1,6 +1,7 @@
 """Many runs in one compiled program."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,9 +17,9 @@ from regrew.core.reports import Status
 from regrew.core.types import Array, Key, Method, Params
 from regrew.problems.sharded import Split
 from regrew.training import progress as bars
+from regrew.training import storage
 from regrew.training.history import OPENING
 from regrew.training.run import Run
-from regrew.training.storage import Path
 from regrew.training.sweep_folder import SweepFolder
 from regrew.training.train import train
 
@@ -82,7 +83,7 @@ def sweep(
     grid: Mapping[str, Sequence[float]] | None = None,
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
-    checkpoint: Path | None = None,
+    checkpoint: storage.Path | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Sweep:
@@ -116,7 +117,11 @@ def sweep(
         return train(made, params(init_key) if callable(params) else params, run_key, steps, **options)
 
     example = {name: values[0] for name, values in labels.items()}
-    pure, constants = hoist(member, key, example)
+    # A ready method is traced once, as by `train`. A function may make another method at each call.
+    owner = getattr(method, "update", member)
+    start = params if callable(params) else (jax.tree.structure(params), storage.digest(*jax.tree.leaves(params)))
+    settings = "sweep", start, steps, tuple(options.items())
+    pure, constants = programs.remembered(owner, settings, key, lambda: hoist(member, key, example))
     folder = None if checkpoint is None else SweepFolder(checkpoint, pure, constants, key, example, labels)
     total, shards = len(labels["seed"]), 1 if mesh is None else mesh.size
     if chunk_size is None:
@@ -139,8 +144,9 @@ def sweep(
     done = sum(len(piece.steps) for piece in pieces)
     with bars.bar(progress, total, done, unit="run") as bar:
         try:
-            program = programs.build(members, constants, key, chunk(0)) if done < total else None
-            while program is not None and done < total:
+            while done < total:
+                build = functools.partial(programs.build, members, constants, key, chunk(0))
+                program = programs.remembered(owner, (settings, size, mesh), key, build)
                 piece = multihost_utils.process_allgather(program(key, chunk(done)), tiled=True)
                 pieces.append(jax.tree.map(operator.itemgetter(slice(total - done)), piece))
                 if folder is not None:

@@ -13,6 +13,7 @@ import pytest
 
 import regrew as rg
 
+pytestmark = pytest.mark.slow
 KEY, START = jax.random.key(0), np.full(3, 0.25, np.float32)
 ARCHIVES = sorted(pathlib.Path(__file__).parent.glob("stored/*.zip"))
 GAUSSIAN = rg.Problem(

@@ -55,6 +55,21 @@ def test_a_member_that_fails_harms_no_other():
     assert np.isfinite(result.runs.params).all()
 
 
+def test_a_ready_method_is_traced_once_for_each_start():
+    traces = []
+    made = optax.chain(
+        rg.score_function(cases.gaussian(score=lambda x: traces.append(1) or x.sum()), 8), optax.sgd(0.0)
+    )
+    rg.sweep(made, [1.0], KEY, 3, seeds=2)
+    count = len(traces)
+    other = rg.sweep(made, [1.0], jax.random.key(5), 3, seeds=2)
+    assert len(traces) == count
+    assert other[1].history["reward"][0] == pytest.approx(
+        rg.train(made, [1.0], member_keys(jax.random.key(5), 1)[1], 1).history["reward"][0]
+    )
+    np.testing.assert_array_equal(rg.sweep(made, [2.0], KEY, 3, seeds=3).runs.params, [[2.0]] * 3)
+
+
 def test_bad_grids_are_named():
     with pytest.raises(ValueError, match="strength"):
         rg.sweep(method, init, KEY, 1, grid={"rate": [0.1], "strength": [1, -1]})
