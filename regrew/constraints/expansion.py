@@ -1,6 +1,5 @@
 """A program to second order around one point: matrices if it is small, products with vectors if not."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +7,6 @@ import jax.numpy as jnp
 
 from regrew.constraints.linear import Operator, dot
 from regrew.constraints.program import Program
-from regrew.core.control import anywhere
 from regrew.core.types import Array
 
 DENSE_UP_TO = 32
@@ -38,11 +36,7 @@ def probes_like(x: Array) -> Array:
     return (noise + jnp.copysign(0.6, noise)) / _PROBES**0.5
 
 
-def expand(
-    program: Program, x: Array, multipliers: Array, probes: Array, solved: Callable[[Array], Array]
-) -> Expansion:
-    """Without constraints, H is left at 0 where `solved(∇f)`: it costs several gradients, and would not be read."""
-
+def expand(program: Program, x: Array, multipliers: Array, probes: Array) -> Expansion:
     def first_order(x: Array) -> tuple[tuple[Array, Array], tuple]:
         (value, constraints), pull = jax.vjp(program.evaluate, x)
         one = jnp.ones_like(value)
@@ -50,11 +44,7 @@ def expand(
         return (constraints, pull((one, multipliers))[0]), (value, gradient)
 
     (constraints, _), push, (value, gradient) = jax.linearize(first_order, x, has_aux=True)
-    if constraints.size:
-        columns, rows = jax.vmap(push)(probes)  # (probes, constraints), (probes, variables)
-    else:
-        columns = probes[:, :0]
-        rows = jax.lax.cond(anywhere(~solved(gradient)), jax.vmap(lambda u: push(u)[1]), jnp.zeros_like, probes)
+    columns, rows = jax.vmap(push)(probes)  # (probes, constraints), (probes, variables)
     if x.size <= DENSE_UP_TO:
         products = (lambda v: dot(columns.T, v), lambda y: dot(columns, y), lambda v: dot(rows, v))
     else:

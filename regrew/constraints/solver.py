@@ -56,14 +56,7 @@ def solve(program: Program, x0: Array, tolerance: Scalar, max_iterations: Scalar
     probes = probes_like(x0)
 
     def iterate(state: _State) -> _State:
-        x, multipliers = state.outcome.x, state.outcome.multipliers
-
-        def solved(gradient: Array) -> Array:
-            force = _force(state.units, x, gradient)
-            report = residuals(program, x, multipliers, multipliers, gradient, length(x) / force)
-            return (state.penalty > 0) & (report.stationarity <= 0.99 * tolerance * force)
-
-        at = expand(program, x, multipliers, probes, solved)
+        at = expand(program, state.outcome.x, state.outcome.multipliers, probes)
         # Scaling in the first iteration, not before it, keeps one copy of the derivatives in the program.
         judged = select(state.penalty == 0, _scaled(state, at), state)
         judged = _judged(program, judged, at, tolerance, max_iterations)
@@ -119,16 +112,12 @@ def _scaled(state: _State, at: Expansion) -> _State:
     return state._replace(outcome=outcome, units=units, penalty=2 * units.gradient / reach)
 
 
-def _force(units: _Units, x: Array, gradient: Array) -> Array:
-    """Returns what counts as a large gradient. It fades with distance, or −log x would pass for stationary."""
-    return jnp.maximum(largest(gradient), jnp.minimum(1, units.gradient) * jnp.minimum(1, units.length / length(x)))
-
-
 def _judged(program: Program, state: _State, at: Expansion, tolerance: Scalar, limit: Scalar) -> _State:
     """Measures the KKT residuals and sets the status."""
     x, multipliers, units = at.x, state.outcome.multipliers, state.units
     reach, weights, violations = length(x), jnp.abs(multipliers), jnp.abs(program.clip(at.constraints))
-    force = _force(units, x, at.gradient)
+    # The unit fades with distance, or −log x would pass for stationary on its way out.
+    force = jnp.maximum(largest(at.gradient), jnp.minimum(1, units.gradient) * jnp.minimum(1, units.length / reach))
     gradient = at.gradient + at.transposed_jacobian(multipliers)
     report = residuals(program, x, at.constraints, multipliers, gradient, reach / force)
 
