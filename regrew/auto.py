@@ -17,7 +17,7 @@ from regrew.estimators.page import page
 from regrew.estimators.perturbation import zeroth_order
 from regrew.estimators.reuse import reuse
 from regrew.estimators.score_function import score_function
-from regrew.problems.base import BaseProblem, lanes_for
+from regrew.problems.base import BaseProblem, checked
 from regrew.problems.sharded import unsharded
 from regrew.problems.sums import FiniteSum
 from regrew.prox import Regularizer
@@ -61,7 +61,7 @@ def auto(
         limit: A bound on the expected cost, or one for each cost.
         batch_size: Samples, rows, episodes or lanes of segments for each step; raise it on an accelerator.
     """
-    lanes_for(problem, "batch_size", 1 if batch_size is None else batch_size)
+    checked(problem, "batch_size", 1 if batch_size is None else batch_size)
     if regularizer is None and limit is None and _suits_segments(unsharded(problem)):
         method, choice = _in_segments(problem, batch_size)
     else:

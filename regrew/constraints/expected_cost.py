@@ -16,7 +16,7 @@ from regrew.core.reports import Report, find
 from regrew.core.types import Array, Key, Method, Params, Tree
 from regrew.estimators import base
 from regrew.estimators.score_function import score_function
-from regrew.problems.base import BaseProblem, lanes_for
+from regrew.problems.base import BaseProblem, checked
 
 # How much of its weight a sample keeps from step to step: for the price, the verdict and the scales.
 _MEMORIES = (0.6, 0.9, 1.0)
@@ -71,7 +71,7 @@ def lagrangian(
     The history gains "cost", "multiplier" (exactly 0 until the limit is exceeded), "price" (the multiplier
     with its damping term, which the next gradient uses) and "feasible". `feasibility(run)` sums up the end.
     """
-    lanes = lanes_for(problem, "batch_size", batch_size)
+    lanes = checked(problem, "batch_size", batch_size)
     checks.require("limit", limit, lambda x: x > -np.inf, "a number, or one for each cost")
     if update is not None and not callable(update):
         raise TypeError(f"update must be a rule such as rg.constraints.pi(0.01, 1.0); got {update!r}")

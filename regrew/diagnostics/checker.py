@@ -31,7 +31,7 @@ def check(problem: base.BaseProblem, params: Params, key: Key, samples: int = 10
     E_θ[σ(ℓ) h(ℓ)] = E_θ′[σ(−ℓ) h(ℓ)] for any h, with σ the logistic function. Both sides are bounded, so
     their difference is judged in standard errors: at five, a false alarm is about one in 100,000.
     """
-    lanes = base.lanes_for(problem, "samples", checks.count("samples", samples, least=100))
+    lanes = base.checked(problem, "samples", checks.count("samples", samples, least=100))
     params, keys = as_params(params), jax.random.split(checks.key(key), _DIRECTIONS + 2)
 
     def draw(params: Params, key: Key) -> Any:

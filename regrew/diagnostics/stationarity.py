@@ -43,7 +43,7 @@ def stationarity(
     To stop on it: `train(..., monitor=lambda p, k: stationarity(...)._asdict(), until=lambda m: m["high"] < ε)`.
     """
     groups = min(_GROUPS, checks.count("samples", samples, least=2))
-    lanes = base.lanes_for(problem, "samples", -(-checks.count("samples", samples) // groups))
+    lanes = base.checked(problem, "samples", -(-checks.count("samples", samples) // groups))
     require_score_term(problem, "stationarity")
 
     def gradients(params: Params, key: Key) -> Params:

@@ -42,7 +42,7 @@ def first_report(problem: BaseProblem, params: Params, memory: Tree, lanes: Lane
     return dataclasses.replace(report, status=jnp.int32(Status.OK))
 
 
-def flagged(report: Report, ascent: Params) -> Report:
+def checked(report: Report, ascent: Params) -> Report:
     """Marks the report if the gradient or the reward is not finite: a prox or a clip could hide that."""
     finite = everywhere(jnp.isfinite, (ascent, report.metrics["reward"]))
     return dataclasses.replace(report, status=jnp.where(finite, Status.OK, Status.NOT_FINITE).astype(jnp.int32))

@@ -10,7 +10,7 @@ import optax
 from regrew.core.control import select
 from regrew.core.types import Array, Key, Method, Params, Scalar
 from regrew.estimators.recursive import Recursion, State, by_coin, own_key, recursive
-from regrew.problems.base import BaseProblem, lanes_for
+from regrew.problems.base import BaseProblem, checked
 
 _MOST_PARTS = 8
 
@@ -39,7 +39,7 @@ def page(
     The history gains "refreshed" and "effective_fraction", the weights' effective sample size over their number.
     """
     if small_batch_size is None and refresh_probability is None:
-        size = lanes_for(problem, "batch_size", batch_size).size
+        size = checked(problem, "batch_size", batch_size).size
         part = min(size, max(2, math.ceil(math.sqrt(size) / 2), size // 128))
         return _steered(Recursion.of("page", problem, batch_size, part, baseline, top))
     recursion = Recursion.of("page", problem, batch_size, small_batch_size, baseline, top)

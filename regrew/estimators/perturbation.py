@@ -36,7 +36,7 @@ class _Pathwise(base.Wrapper):
 
 def pathwise(problem: base.BaseProblem, batch_size: int) -> Method:
     """Estimates ∇J = E ∇R_θ(sample(θ, key)), unbiased where the sampler and the reward are continuous in θ."""
-    base.lanes_for(problem, "batch_size", batch_size)
+    base.checked(problem, "batch_size", batch_size)
     if not problem.differentiable:
         raise ValueError(
             "pathwise cannot differentiate through a simulator's loop or a Python score; use score_function "
@@ -104,5 +104,5 @@ def zeroth_order(
     pairs = -(-checks.count("batch_size", batch_size, least=2) // 2)
     if not callable(smoothing):
         checks.positive("smoothing", smoothing)
-    base.lanes_for(problem, "batch_size", batch_size)
+    base.checked(problem, "batch_size", batch_size)
     return score_function(problem.rebuilt(lambda problem: _Smoothed(problem, smoothing)), pairs)

@@ -19,7 +19,7 @@ from regrew.core.control import one_by_one, select
 from regrew.core.reports import Report, find
 from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
 from regrew.estimators import base
-from regrew.problems.base import BaseProblem, PerLane, lanes_for
+from regrew.problems.base import BaseProblem, PerLane, checked
 from regrew.problems.evaluation import require_score_term
 from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import EXACT, effective_fraction
@@ -46,10 +46,10 @@ class Recursion:
     def of(
         name: str, problem: BaseProblem, batch_size: int, small_batch_size: int | None, baseline: bool, top: Scalar
     ) -> "Recursion":
-        large = lanes_for(problem, "batch_size", batch_size)
+        large = checked(problem, "batch_size", batch_size)
         require_score_term(problem, name)
         small_batch_size = math.ceil(math.sqrt(large.size)) if small_batch_size is None else small_batch_size
-        small = lanes_for(problem, "small_batch_size", small_batch_size)
+        small = checked(problem, "small_batch_size", small_batch_size)
         if small.size > large.size:
             raise ValueError(f"small_batch_size must be at most batch_size, {large.size}; got {small.size}")
         return Recursion(base.configured(problem, baseline, top), large, small)
@@ -103,7 +103,7 @@ def recursive(init: Callable[[Params], State], advance: Callable[[State, Params,
 
     def estimate(state: State, params: Params, key: Key) -> tuple[Params, State]:
         state = one_by_one(lambda: advance(state, params, key))
-        report = base.flagged(state.report, state.estimate)
+        report = base.checked(state.report, state.estimate)
         return state.estimate, state._replace(taken=state.taken + 1, point=params, report=report)
 
     return base.estimator(init, estimate)

@@ -13,7 +13,7 @@ from regrew.core.params import as_params
 from regrew.core.reports import Report
 from regrew.core.types import Array, Method, Params, Scalar, Tree
 from regrew.estimators import base
-from regrew.problems.base import BaseProblem, lanes_for
+from regrew.problems.base import BaseProblem, checked
 from regrew.problems.evaluation import require_score_term
 from regrew.problems.surrogate import FRESH, Weighting
 
@@ -50,7 +50,7 @@ def reuse(
         radius: A trust region: the whole move is shortened until its divergence is at most this. It may
             be a function of the parameters.
     """
-    lanes = lanes_for(problem, "batch_size", batch_size)
+    lanes = checked(problem, "batch_size", batch_size)
     require_score_term(problem, "reuse")
     steps, minibatches = checks.count("steps", steps), checks.count("minibatches", minibatches)
     for name, value in {"clip": clip, "radius": radius}.items():
@@ -84,7 +84,7 @@ def reuse(
             radius(params) if callable(radius) else radius,
             lambda scale: divergence(_scaled(scale, jax.lax.stop_gradient(move))),
         )
-        report = base.flagged(report.with_metrics(divergence=proposed), ())
+        report = base.checked(report.with_metrics(divergence=proposed), ())
         return _scaled(scale, move), State(memory, optimizer, report.after(state.report))
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from regrew.core.reports import Report
 from regrew.core.types import Key, Method, Params, Scalar, Tree
 from regrew.estimators import base
-from regrew.problems.base import BaseProblem, lanes_for
+from regrew.problems.base import BaseProblem, checked
 from regrew.problems.evaluation import require_score_term
 
 
@@ -23,7 +23,7 @@ def score_function(problem: BaseProblem, batch_size: int, *, baseline: bool = Tr
     With `top` below 1 it seeks risk: J is the mean of that best share of the rewards. The batch's own quantile
     stands for the true one, a bias that vanishes as the batch grows.
     """
-    lanes = lanes_for(problem, "batch_size", batch_size)
+    lanes = checked(problem, "batch_size", batch_size)
     require_score_term(problem, "score_function")
     problem = base.configured(problem, baseline, top)
 
@@ -36,6 +36,6 @@ def score_function(problem: BaseProblem, batch_size: int, *, baseline: bool = Tr
         ascent, terms = base.gradient(problem, params, batch)
         if terms.reward is not None:
             report = report.with_metrics(reward=terms.reward.sum())
-        return ascent, State(memory, base.flagged(report, ascent).after(state.report))
+        return ascent, State(memory, base.checked(report, ascent).after(state.report))
 
     return base.estimator(init, estimate)

@@ -13,7 +13,7 @@ from regrew.core.params import as_params
 from regrew.core.reports import Count, Report
 from regrew.core.types import Array, Key, Method, Params, Tree
 from regrew.estimators import base
-from regrew.problems.base import BaseProblem, lanes_for
+from regrew.problems.base import BaseProblem, checked
 from regrew.problems.lanes import Lanes
 from regrew.problems.sampled import Problem
 from regrew.problems.sharded import unsharded
@@ -31,7 +31,7 @@ class State(NamedTuple):
 
 def frozen(problem: BaseProblem, name: str, size: int) -> tuple[BaseProblem, Lanes]:
     """Returns the problem without its score term, whose surrogate is then minus the loss on fixed samples."""
-    lanes = lanes_for(problem, name, size)
+    lanes = checked(problem, name, size)
     if not isinstance(unsharded(problem), Problem):
         raise TypeError(f"problem must be made by rg.performative.problem or a shift; got {type(problem).__name__}")
     return problem.replace(log_prob=None, baseline=False), lanes
@@ -66,7 +66,7 @@ def deploying(
         losses, report = drawn(problem, lanes, deployed, key)
         updates, inner = respond(losses, state.inner, params)
         report = dataclasses.replace(report, counts=report.counts | {"deployments": Count.of(due)})
-        report = base.flagged(report, ()).after(state.report)
+        report = base.checked(report, ()).after(state.report)
         return updates, State(state.taken + 1, deployed if lazy else None, inner, report)
 
     return optax.GradientTransformationExtraArgs(start, update)  # pyright: ignore

@@ -100,7 +100,7 @@ class Wrapper(BaseProblem):
         return self.problem.samples(params, key, lanes)
 
 
-def lanes_for(problem: Any, name: str, size: Any) -> Lanes:
+def checked(problem: Any, name: str, size: Any) -> Lanes:
     """Checks the two arguments that everything built on a problem takes, and returns the lanes."""
     if not isinstance(problem, BaseProblem):
         raise TypeError(f"problem must be made by rg.Problem, rg.episodes or the like; got {problem!r}")

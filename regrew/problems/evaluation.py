@@ -28,7 +28,7 @@ def draw(problem: base.BaseProblem, params: Params, key: Key, samples: int) -> b
 
     `score_function` with the same key and batch size sees these very samples.
     """
-    lanes = base.lanes_for(problem, "samples", samples)
+    lanes = base.checked(problem, "samples", samples)
 
     def run(params: Params, key: Key) -> base.Samples:
         return problem.samples(params, key, lanes)
@@ -38,7 +38,7 @@ def draw(problem: base.BaseProblem, params: Params, key: Key, samples: int) -> b
 
 def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int) -> Evaluation:
     """Returns the mean reward of `samples` draws, without G. One draw has an infinite standard error."""
-    lanes = base.lanes_for(problem, "samples", samples)
+    lanes = base.checked(problem, "samples", samples)
 
     def run(params: Params, key: Key) -> Evaluation:
         drawn = problem.samples(params, key, lanes)
@@ -68,7 +68,7 @@ def expectation(problem: base.BaseProblem, batch_size: int) -> Callable[[Params,
     >>> round(float(second(1.0, jax.random.key(0))))
     2
     """
-    lanes = base.lanes_for(problem, "batch_size", batch_size)
+    lanes = base.checked(problem, "batch_size", batch_size)
     require_score_term(problem, "expectation")
 
     def run(params: Params, key: Key) -> Array:

@@ -106,7 +106,7 @@ def shard(problem: base.BaseProblem, mesh: Mesh) -> Sharded:
     For one key the samples are those of one device, whether or not the batch divides evenly. Parameters and
     data are replicated, and the devices exchange only sums (and the rewards, for an estimator's `top`).
     """
-    base.lanes_for(problem, "size", 1)
+    base.checked(problem, "size", 1)
     return Sharded(unsharded(problem), mesh)
 
 

@@ -9,6 +9,7 @@ from jax.extend import core
 
 from regrew.core.control import Pure, bytes_of, equations
 
+_UNMAPPED = {"pure_callback", "ffi_call", "custom_vmap_call", "shard_map", "while"}  # `vmap` slows or alters them
 _SMALL = 512  # bytes; an operation this large is worth its kernel's start
 
 
@@ -16,7 +17,8 @@ def split(step: Pure, constants: int) -> tuple[Pure, Pure]:
     """From `step(constants, state, key)`, returns `draw(constants, key)` and `rest(constants, state, drawn)`."""
     jaxpr = step.jaxpr
     fixed, key = jaxpr.invars[:constants], jaxpr.invars[-1]
-    known, random = {*fixed, key}, {key}
+    mappable = "fry" in str(key.aval)  # other generators give other numbers under `vmap`
+    known, random = {*fixed, key} if mappable else set(fixed), {key}
     early, late = [], []
     for equation in jaxpr.eqns:
         inputs = _variables(equation.invars)
@@ -41,6 +43,5 @@ def _variables(atoms: Any) -> list[core.Var]:
 def _is_light(equation: core.JaxprEqn) -> bool:
     inner = [eqn for jaxpr in core.jaxprs_in_params(equation.params) for eqn in equations(jaxpr)]
     return not equation.effects and all(
-        bytes_of(eqn.outvars) <= _SMALL and not eqn.primitive.name.endswith(("callback", "shard_map", "while"))
-        for eqn in (equation, *inner)
+        bytes_of(eqn.outvars) <= _SMALL and eqn.primitive.name not in _UNMAPPED for eqn in (equation, *inner)
     )

@@ -111,6 +111,24 @@ def test_an_overflow_in_the_optimizer_is_trouble_too():
     assert np.isfinite(caught.value.run.params)
 
 
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
+def test_drawing_ahead_gives_each_step_its_own_numbers(generator):
+    key, rows = jax.random.key(3, impl=generator), np.arange(50.0)
+    problem = rg.conditional(
+        rows,
+        lambda mean, key, row: mean + jax.random.normal(key),
+        lambda mean, x, row: -((x - mean) ** 2) / 2,
+        score=jnp.multiply,
+    )
+    made = optax.chain(rg.score_function(problem, 4), optax.sgd(1e-3))
+    run = rg.train(made, rg.train(made, 0.0, key, 50), key, 90)  # from the middle of a block
+    params, state, rewards = 0.0, made.init(0.0), []
+    for step in range(140):
+        params, state, metrics = rg.step(made, params, state, jax.random.fold_in(key, step))
+        rewards.append(metrics["reward"])
+    np.testing.assert_allclose(run.history["reward"], rewards, rtol=1e-4, atol=1e-4)
+
+
 def test_rates_and_strengths_can_be_mapped_and_differentiated():
     def final(rate, strength):
         return rg.train(method(rate, strength), START, KEY, 5).params
