@@ -2,6 +2,8 @@
 
 import abc
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +15,17 @@ from regrew.core.types import Array, Key
 
 def static(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
+
+
+def compiled(method: Callable[..., Array]) -> Callable[..., Array]:
+    """Spares an eager call its many dispatches. A user's subclass is no pytree, and runs as it is."""
+    jitted = jax.jit(method, inline=True)
+
+    @functools.wraps(method)
+    def either(self: Any, *args: Any, **keywords: Any) -> Array:
+        return (method if jax.tree_util.all_leaves([self]) else jitted)(self, *args, **keywords)
+
+    return either
 
 
 class Distribution(abc.ABC):
@@ -38,7 +51,7 @@ class Distribution(abc.ABC):
     @abc.abstractmethod
     def mode(self) -> Array: ...
 
-    @jax.jit(inline=True)
+    @compiled
     def sample(self, key: Key) -> Array:
         return self.from_noise(self.noise(key))
 

@@ -10,7 +10,7 @@ from jax.scipy.special import erfc
 
 from regrew.core.checks import precise
 from regrew.core.types import Array, Key
-from regrew.distributions.base import Distribution, static
+from regrew.distributions.base import Distribution, compiled, static
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 
@@ -31,11 +31,11 @@ class Normal(Distribution):
     def from_noise(self, noise: Any) -> Array:
         return precise(self.mean) + jnp.exp(self.log_std) * noise
 
-    @jax.jit(inline=True)
+    @compiled
     def log_prob(self, x: Any) -> Array:
         return self._summed(self._log_density(x))
 
-    @jax.jit(inline=True)
+    @compiled
     def mode(self) -> Array:
         return self.from_noise(0)
 
@@ -81,14 +81,14 @@ class ClippedNormal(Distribution):
     def from_noise(self, noise: Any) -> Array:
         return jnp.clip(self._normal.from_noise(noise), self.low, self.high)
 
-    @jax.jit(inline=True)
+    @compiled
     def log_prob(self, x: Any) -> Array:
         x, normal = jnp.asarray(x), self._normal
         at_bound = (x <= self.low) | (x >= self.high)
         tail = jnp.where(self.low < self.high, normal._log_tail(x, x >= self.high), 0)
         return self._summed(jnp.where(at_bound, tail, normal._log_density(x)))
 
-    @jax.jit(inline=True)
+    @compiled
     def mode(self) -> Array:
         return self.from_noise(0)
 
@@ -113,7 +113,7 @@ class SquashedNormal(Distribution):
         raw = Normal(self.mean, self.log_std).from_noise(noise)
         return jnp.where(jnp.abs(raw) < 4, jnp.tanh(raw), jnp.sign(raw))
 
-    @jax.jit(inline=True)
+    @compiled
     def log_prob(self, x: Any) -> Array:
         x = precise(x)
         inside = jnp.abs(x) < 1
@@ -125,6 +125,6 @@ class SquashedNormal(Distribution):
         log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
         return Normal(self.mean, self.log_std)._log_density(raw) - log_slope
 
-    @jax.jit(inline=True)
+    @compiled
     def mode(self) -> Array:
         return self.from_noise(0)

@@ -57,7 +57,7 @@ class Policy:
     def _try_out(self) -> None:
         """Raises if the network does not fit, and notes whether its distribution can leave compiled code."""
         _, distribution = self(self.init(jax.random.key(0)), self.carry, self._blank())
-        self.compilable = isinstance(distribution, Distribution)
+        self.compilable = isinstance(distribution, Distribution) and not jax.tree_util.all_leaves([distribution])
 
     def init(self, key: Key) -> PolicyParams:
         encoded = self.encode(self._blank())

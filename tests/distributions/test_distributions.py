@@ -97,3 +97,13 @@ def test_sequences_end_pad_and_sum_to_one():
     assert (drawn[:, None] == every).all(-1).any(1).all()
     assert standard_errors((drawn[:, None] == every).all(-1), chances) < 4.5
     assert sequences.mode()[0] == jnp.argmax(table[1] + table[2])
+
+
+def test_a_subclass_works_as_its_parent_does():
+    class Shifted(d.Normal):
+        def from_noise(self, noise):
+            return super().from_noise(noise) + 1
+
+    key = jax.random.key(0)
+    np.testing.assert_allclose(Shifted([0.0]).sample(key), d.Normal([1.0]).sample(key), rtol=1e-6)
+    assert Shifted([0.0]).log_prob(x=[0.0]) == pytest.approx(-np.log(2 * np.pi) / 2)
