@@ -93,12 +93,10 @@ def hoist(function: Callable[..., Tree], *args: Tree, numbers: bool = False) -> 
 def one_by_one(function: Callable[[], Tree]) -> Tree:
     """Returns `function()`. Under `vmap` a CPU runs it member by member, so the `cond`s in it stay branches.
 
-    An accelerator loses less by running every branch for all members at once.
+    An accelerator loses less by running every branch for all members at once, unless one calls Python.
     """
-    if not devices.on_cpu():
-        return function()
     pure, constants = hoist(function)
-    if pure.jaxpr.effects:  # side effects cannot be mapped in any case
+    if pure.jaxpr.effects or not (devices.on_cpu() or pure.calls_host):  # side effects cannot be mapped in any case
         return pure(constants)
 
     # sequential_vmap cannot be transposed, so derivatives go through the plain function.

@@ -9,6 +9,7 @@ import pytest
 from cases import KEY
 
 import regrew as rg
+from regrew.core import devices
 
 
 def sample_gradient(x, theta):
@@ -101,7 +102,9 @@ def test_standing_still_page_keeps_its_estimate_and_scores_each_sample_once():
     assert scored == [100] + [10] * 50
 
 
-def test_page_under_vmap_draws_only_the_batch_that_it_uses():
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_page_under_vmap_draws_only_the_batch_that_it_uses(on_cpu, monkeypatch):
+    monkeypatch.setattr(devices, "on_cpu", lambda: on_cpu)
     scored = []
     problem = cases.gaussian(score=rg.host(lambda x: scored.append(len(x)) or x))
     method = optax.chain(rg.page(problem, 1000, 10, 0.01), optax.sgd(1e-3))
