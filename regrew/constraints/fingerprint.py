@@ -50,8 +50,6 @@ def _describe(value: Any, seen: dict[int, tuple[int, Any]]) -> Hashable:
         return type(value), value
     if isinstance(value, _BY_IDENTITY):
         return _Same(value)
-    if type(value) in (tuple, list) and len(value) < 8:  # the usual case; a cycle through these alone ends as opaque
-        return type(value), *[_describe(part, seen) for part in value]
     if isinstance(value, jax.core.Tracer) or len(seen) > _MOST_OBJECTS:  # pyright: ignore
         raise _Opaque
     if isinstance(value, jax.Array):

@@ -139,13 +139,13 @@ def sweep(
     def chunk(first: int) -> dict[str, np.ndarray]:
         return {name: values[np.minimum(np.arange(first, first + size), total - 1)] for name, values in labels.items()}
 
+    build = functools.partial(programs.build, members, constants, key, chunk(0))
     opening = jax.jit(lambda label: member(key, label, min(steps, OPENING)).history)
     pieces = [] if folder is None else folder.pieces(lambda i: opening({name: labels[name][i] for name in labels}))
     done = sum(len(piece.steps) for piece in pieces)
     with bars.bar(progress, total, done, unit="run") as bar:
         try:
             while done < total:
-                build = functools.partial(programs.build, members, constants, key, chunk(0))
                 program = programs.remembered(owner, (settings, size, mesh), key, build)
                 piece = multihost_utils.process_allgather(program(key, chunk(done)), tiled=True)
                 pieces.append(jax.tree.map(operator.itemgetter(slice(total - done)), piece))

@@ -46,12 +46,10 @@ class SweepFolder:
             except CheckpointError as error:
                 raise CheckpointError(f"{error}. Remove it and those after it to run them again") from error
             other = [name for name, digest in self.identity.items() if details["identity"][name] != digest]
-            fitting = [array.shape[1:] for array in arrays] == [leaf.shape for leaf in jax.tree.leaves(self.shapes)]
-            upgraded = other == ["method, start or steps"] and details["versions"] != storage.versions() and fitting
-            if not other or upgraded:
-                pieces.append(jax.tree.structure(self.shapes).unflatten(arrays))
-            if other and not (upgraded and (self.calls_host or _opens_as(pieces[-1], done, opening))):
+            upgraded = other == ["method, start or steps"] and details["versions"] != storage.versions()
+            if other and not (upgraded and self._opens_as(arrays, done, opening)):
                 raise CheckpointError(f"{self.folder} holds a different sweep: its {' and '.join(other)} differ")
+            pieces.append(jax.tree.structure(self.shapes).unflatten(arrays))
             done += len(arrays[0])
         return pieces
 
@@ -63,8 +61,12 @@ class SweepFolder:
     def _path(self, first: int) -> pathlib.Path:
         return self.folder / f"runs_{first:010d}"
 
-
-def _opens_as(piece: Run, first: int, opening: Callable[[int], Metrics]) -> bool:
-    """Rounding may tip a rare discrete sample, so one member in ten may differ."""
-    histories = [{name: rows[i, :OPENING] for name, rows in piece.history.items()} for i in range(len(piece.steps))]
-    return bool(np.mean([open_alike(saved, opening(first + i)) for i, saved in enumerate(histories)]) >= 0.9)
+    def _opens_as(self, arrays: list[np.ndarray], first: int, opening: Callable[[int], Metrics]) -> bool:
+        """Rounding may tip a rare discrete sample, so one member in ten may differ."""
+        if [array.shape[1:] for array in arrays] != [leaf.shape for leaf in jax.tree.leaves(self.shapes)]:
+            return False
+        if self.calls_host:  # Python code may be noisy, so its first steps need not repeat
+            return True
+        history = jax.tree.structure(self.shapes).unflatten(arrays).history
+        saved = [{name: rows[i, :OPENING] for name, rows in history.items()} for i in range(len(arrays[0]))]
+        return bool(np.mean([open_alike(rows, opening(first + i)) for i, rows in enumerate(saved)]) >= 0.9)
