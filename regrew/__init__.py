@@ -1,6 +1,6 @@
 """Maximize E[R] − G in JAX: problems, regularizers, methods as optax transforms, and one loop."""
 
-from regrew import constraints, distributions, fex, mdp, performative, plot, prox, qreps, spaces
+from regrew import constraints, distributions, extend, fex, mdp, performative, plot, prox, qreps, spaces
 from regrew.auto import auto
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Status
@@ -24,9 +24,10 @@ from regrew.problems.sampled import Problem, conditional
 from regrew.problems.sharded import shard
 from regrew.problems.sums import finite_sum, logged
 from regrew.proximal import dual_averaging, fista, proximal
+from regrew.storage.saves import CheckpointError
+from regrew.training.loading import load, load_run, save
 from regrew.training.run import Run, TrainingError
 from regrew.training.step import solution, step
-from regrew.training.storage import CheckpointError, load, save
 from regrew.training.sweep import Sweep, sweep
 from regrew.training.train import train
 
@@ -50,12 +51,14 @@ __all__ = [
     "episodes",
     "evaluate",
     "expectation",
+    "extend",
     "fex",
     "finite_sum",
     "fista",
     "hessian_aided",
     "host",
     "load",
+    "load_run",
     "logged",
     "mdp",
     "paced",

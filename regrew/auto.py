@@ -9,17 +9,14 @@ import optax
 
 from regrew.constraints import lagrangian
 from regrew.core.types import Method, Scalar
-from regrew.episodes.problem import Episodes
-from regrew.episodes.segments import Segments, segments
-from regrew.episodes.with_critic import WithCritic, with_critic
+from regrew.episodes.segments import segments
+from regrew.episodes.with_critic import with_critic
 from regrew.estimators.pacing import paced
 from regrew.estimators.page import page
 from regrew.estimators.perturbation import zeroth_order
 from regrew.estimators.reuse import reuse
 from regrew.estimators.score_function import score_function
-from regrew.problems.base import BaseProblem, checked
-from regrew.problems.sharded import unsharded
-from regrew.problems.sums import FiniteSum
+from regrew.problems.base import BaseProblem, Traits, lanes_of
 from regrew.prox import Regularizer
 from regrew.proximal import proximal
 
@@ -61,8 +58,8 @@ def auto(
         limit: A bound on the expected cost, or one for each cost.
         batch_size: Samples, rows, episodes or lanes of segments for each step; raise it on an accelerator.
     """
-    checked(problem, "batch_size", 1 if batch_size is None else batch_size)
-    if regularizer is None and limit is None and _suits_segments(unsharded(problem)):
+    lanes_of(problem, 1 if batch_size is None else batch_size)
+    if regularizer is None and limit is None and _suits_segments(problem.traits):
         method, choice = _in_segments(problem, batch_size)
     else:
         method, choice = _on_whole_samples(problem, regularizer, limit, batch_size)
@@ -71,15 +68,13 @@ def auto(
     return method
 
 
-def _suits_segments(problem: BaseProblem) -> bool:
-    if type(problem) is not Episodes:
-        return False
-    long = problem.clock.horizon is not None and problem.clock.horizon > _SHORT
-    return long and problem.env.restartable and problem.runner.policy.carry is None
+def _suits_segments(traits: Traits) -> bool:
+    long = traits.time_limited and (traits.steps or 0) > _SHORT
+    return long and traits.restartable and not (traits.recurrent or traits.critic)
 
 
 def _in_segments(problem: Any, size: int | None) -> tuple[Method, str]:
-    lanes: int = size or problem.env.capacity or 8
+    lanes: int = size or problem.traits.capacity or 8
     length = 2 * max(_SAMPLES // (2 * lanes), 16)
     problem = segments(problem, length, explore=True)
 
@@ -100,21 +95,21 @@ def _in_segments(problem: Any, size: int | None) -> tuple[Method, str]:
 def _on_whole_samples(
     problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None
 ) -> tuple[Method, str]:
-    kind, steps, noun = unsharded(problem), 1, "samples"
-    estimator = score_function if problem.has_score_term else _zeroth_order
-    if isinstance(kind, Segments):
-        size, steps, noun = size or kind.env.capacity or 8, 4, "segments"
-    elif isinstance(kind, Episodes):
-        size = size or max(min(_EPISODE_STEPS // kind.clock.certain, _SAMPLES), kind.env.capacity or 0, 4)
-        problem, steps, noun = _with_fading_bias(problem, kind), 4, "whole episodes with a critic"
-    elif type(kind) is FiniteSum and size is None and (rows := problem.data.size) <= _ALL_ROWS:
-        size, noun, estimator = rows, "rows", page  # its refreshes are exact, so its noise fades
-    elif getattr(kind, "data", None) is not None:
-        size, noun = size or max(_SAMPLES // problem.samples_per_input, 1), "rows"
+    traits, steps, noun = problem.traits, 1, "samples"
+    estimator = score_function if traits.score_term else _zeroth_order
+    if traits.segmented:
+        size, steps, noun = size or traits.capacity or 8, 4, "segments"
+    elif traits.steps is not None:
+        size = size or max(min(_EPISODE_STEPS // traits.steps, _SAMPLES), traits.capacity or 0, 4)
+        problem, steps, noun = _with_fading_bias(problem), 4, "whole episodes with a critic"
+    elif traits.only_rows and traits.score_term and not traits.logged and not size and traits.rows <= _ALL_ROWS:
+        size, noun, estimator = traits.rows, "rows", page  # its refreshes are exact, so its noise fades
+    elif traits.rows is not None:
+        size, noun = size or max(_SAMPLES // traits.samples_per_row, 1), "rows"
     size = size or _SAMPLES
     batch = f"{problem.lanes(size).size} {noun}"
 
-    if limit is None and problem.has_score_term and not isinstance(kind, FiniteSum):
+    if limit is None and traits.score_term and not traits.only_rows:
 
         def make(rate: Scalar) -> Method:
             optimizer = proximal(regularizer, rate, _ADAM)
@@ -142,11 +137,11 @@ def _radius(regularizer: Regularizer | None) -> Any:
     return lambda params: jnp.where(jnp.isfinite(regularizer.value(params)), _RADIUS, jnp.inf)
 
 
-def _with_fading_bias(problem: BaseProblem, kind: Episodes) -> BaseProblem:
+def _with_fading_bias(problem: Any) -> BaseProblem:
     """Leans on the critic and on nearby rewards at first, and less and less."""
-    if isinstance(kind, WithCritic):
+    if problem.traits.critic:
         return problem
-    if kind.clock.certain <= _SHORT or kind.runner.policy.carry is not None:  # a critic has no memory
+    if problem.traits.steps <= _SHORT or problem.traits.recurrent:  # a critic has no memory
         return with_critic(problem)
     return with_critic(
         problem,

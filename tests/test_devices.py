@@ -10,18 +10,18 @@ from cases import KEY
 
 import regrew as rg
 from regrew.core import devices
-from regrew.core.control import equations
+from regrew.core.closures import hoist
 from regrew.fex import fitting, refinement
 
 MATRIX = np.eye(4, dtype=np.float32) + 0.1
 MDP = rg.mdp.Tabular(cases.TRANSITIONS, cases.REWARDS, 0.9)
 
 
-def coarse_products(jaxpr):
+def coarse_products(function, *args):
     """An accelerator keeps three digits of their factors, which no result on a CPU shows."""
-    products = [equation for equation in equations(jaxpr) if equation.primitive.name == "dot_general"]
+    products = hoist(function, *args).trace.parameter("precision")
     assert products
-    return [equation for equation in products if equation.params["precision"] != (jax.lax.Precision.HIGHEST,) * 2]
+    return [precision for precision in products if precision != (jax.lax.Precision.HIGHEST,) * 2]
 
 
 def trained(problem, method):
@@ -56,14 +56,14 @@ WORK = {
 
 @pytest.mark.parametrize("name", WORK)
 def test_products_keep_every_digit(name):
-    assert coarse_products(jax.make_jaxpr(WORK[name])().jaxpr) == []
+    assert coarse_products(WORK[name]) == []
 
 
 def test_products_in_a_formulas_loss_keep_every_digit(monkeypatch):
-    def build(pure, *_):
-        raise StopIteration(coarse_products(pure.jaxpr))
+    def compiled(*args):
+        raise StopIteration(coarse_products(*args))
 
-    monkeypatch.setattr(fitting.programs, "build", build)
+    monkeypatch.setattr(fitting.programs, "compiled", compiled)
     with pytest.raises(StopIteration, match=r"^\[\]$"):
         rg.fex.search(rg.fex.least_squares(lambda u, _: MATRIX @ jax.vmap(u)(MATRIX) - 1), 4, KEY)
 

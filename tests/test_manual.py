@@ -14,11 +14,11 @@ import regrew as rg
 ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = [
     ["core"],
-    ["spaces", "distributions", "problems", "prox", "mdp"],
+    ["spaces", "distributions", "problems", "prox", "mdp", "storage"],
     ["estimators", "proximal", "episodes"],
     ["training", "diagnostics"],
     ["plot", "constraints", "qreps"],
-    ["performative", "fex", "auto"],
+    ["performative", "fex", "auto", "extend"],
 ]
 
 

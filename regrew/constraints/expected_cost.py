@@ -11,12 +11,14 @@ from regrew.constraints.gauge import Gauge, Window
 from regrew.constraints.multipliers import Rule, Signal, scale_free
 from regrew.constraints.pool import Pool, spread
 from regrew.constraints.priced import Priced, collected, paired, unpaired
-from regrew.core import chain, checks
+from regrew.core import checks, programs
+from regrew.core.params import as_params
 from regrew.core.reports import Report, find
-from regrew.core.types import Array, Key, Method, Params, Tree
-from regrew.estimators import base
+from regrew.core.settings import recorded
+from regrew.core.types import Array, Method, Params, Tree
+from regrew.estimators.base import first_report
 from regrew.estimators.score_function import score_function
-from regrew.problems.base import BaseProblem, checked
+from regrew.problems.base import BaseProblem, traits_of
 
 # How much of its weight a sample keeps from step to step: for the price, the verdict and the scales.
 _MEMORIES = (0.6, 0.9, 1.0)
@@ -49,6 +51,7 @@ class State(NamedTuple):
     moments: Pool  # a row for each of the memories
 
 
+@recorded
 def lagrangian(
     problem: BaseProblem,
     limit: Any,
@@ -65,13 +68,14 @@ def lagrangian(
         problem: Any problem with a `cost`.
         limit: A number, or one for each cost. It may be traced.
         batch_size: Passed on to the estimator.
-        estimator: Called as `estimator(problem, batch_size)`, such as `rg.page`.
+        estimator: Called as `estimator(problem, batch_size)`, such as `rg.page`. With
+            `functools.partial(rg.reuse, optimizer=...)` the result is a whole method, which nothing follows.
         update: How λ moves: `scale_free()` by default, or `plain`, `pi` or `augmented`.
 
     The history gains "cost", "multiplier" (exactly 0 until the limit is exceeded), "price" (the multiplier
     with its damping term, which the next gradient uses) and "feasible". `feasibility(run)` sums up the end.
     """
-    lanes = checked(problem, "batch_size", batch_size)
+    traits_of(problem)
     checks.require("limit", limit, lambda x: x > -np.inf, "a number, or one for each cost")
     if update is not None and not callable(update):
         raise TypeError(f"update must be a rule such as rg.constraints.pi(0.01, 1.0); got {update!r}")
@@ -80,23 +84,18 @@ def lagrangian(
     # An infinite limit is kept finite, so that a gain of 0 times its violation is 0.
     limit = jnp.minimum(jnp.asarray(limit, float), 1e30)
     limit = limit.reshape(()) if limit.size == 1 else limit
-    rule, inner = update or scale_free(), estimator(Priced(problem), batch_size)
+    rule, inner = update or scale_free(), estimator(problem.wrap(Priced), batch_size)
 
     def init(params: Params) -> State:
-        report = jax.eval_shape(lambda: problem.draw(params, problem.start(params, lanes), jax.random.key(0), lanes)[2])
+        lanes = problem.lanes(1)
+        report = first_report(problem, params, problem.start(params, lanes), lanes)
         zeros = jnp.zeros(_cost_shape(report, limit), float)
         feasibility = Feasibility(zeros > 0, zeros, zeros + jnp.inf, zeros, zeros)
         none = jax.vmap(lambda: Pool.none(1 + zeros.size), axis_size=len(_MEMORIES))()
-        return State(
-            inner.init(paired(params, zeros)),
-            _report(feasibility, zeros),
-            feasibility,
-            zeros,
-            Gauge.start(zeros),
-            none,
-        )
+        report = _report(feasibility, zeros)
+        return State(inner.init(paired(params, zeros)), report, feasibility, zeros, Gauge.start(zeros), none)
 
-    def estimate(state: State, params: Params, key: Key) -> tuple[Params, State]:
+    def advance(updates: Tree, state: State, params: Params = None, **extra: Any) -> tuple[Params, State]:
         shape = state.price.shape
 
         def window(moments: Pool) -> Window:
@@ -105,8 +104,11 @@ def lagrangian(
             )
             return Window(mean - limit, variance, stderr)
 
-        with chain.one_update():
-            descent, inner_state = inner.update(None, state.estimator, paired(params, state.price), key=key)  # pyright: ignore
+        updates, params = (
+            None if tree is None else paired(as_params(tree), prices)
+            for tree, prices in ((updates, 0 * state.price), (params, state.price))
+        )
+        updates, inner_state = inner.update(updates, state.estimator, params, **extra)
         drawn, inner_state = collected(inner_state)
         moments = jax.vmap(Pool.pooled, (0, None, 0))(state.moments, drawn, jnp.array(_MEMORIES))
         now, smoothed, recent, whole = map(window, [drawn, *map(Pool._make, zip(*moments, strict=True))])
@@ -118,9 +120,9 @@ def lagrangian(
         cost, violation = moments.mean[1, 1:].reshape(shape), jnp.maximum(recent.violation, 0)
         feasibility = Feasibility(violation <= margin, cost, recent.stderr, violation, multiplier)
         state = State(inner_state, _report(feasibility, price), feasibility, price, gauge, moments)  # pyright: ignore
-        return jax.tree.map(jnp.negative, unpaired(descent)[0]), state
+        return unpaired(updates)[0], state
 
-    return base.estimator(init, estimate)
+    return Method(lambda params: programs.call(init, as_params(params), cpu=programs.FAST_COMPILE), advance)  # pyright: ignore
 
 
 def feasibility(run: Any) -> Feasibility:

@@ -3,8 +3,10 @@
 An estimator that revisits an earlier point, as PAGE does, then revisits its prices too.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from regrew.constraints.pool import Pool
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Report, find
 from regrew.core.types import Array, Key, Params, Tree
-from regrew.problems.base import BaseProblem, PerLane, Samples, Wrapper, channels
+from regrew.problems.base import Samples, Wrapper, channels
 from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import FRESH, Terms, Weighting
 
@@ -40,7 +42,7 @@ def collected(state: Tree) -> tuple[Pool, Tree]:
     """Returns the moments that an estimator's draws have left in its state, and the state without them."""
     if not (memories := find(Memory, state)):
         raise TypeError("estimator must keep the problem's memory in its state, as rg.score_function does")
-    drawn = memories[0].drawn
+    drawn = functools.reduce(Pool.pooled, [memory.drawn for memory in memories])
 
     def is_memory(node: Any) -> bool:
         return isinstance(node, Memory)
@@ -54,16 +56,11 @@ def collected(state: Tree) -> tuple[Pool, Tree]:
 class Priced(Wrapper):
     """Reports the reward and the costs as they are; only the surrogate and `samples` are priced."""
 
-    def __init__(self, problem: BaseProblem) -> None:
-        super().__init__(problem)
-        self.has_score_term, self.differentiable = problem.has_score_term, problem.differentiable
+    stays_outside = True  # so that an estimator's wrapper perturbs θ and never λ
 
-    def replace(self, **attributes: Any) -> Self:
-        return type(self)(self.problem.replace(**attributes))
-
-    def rebuilt(self, change: Callable[[Any], BaseProblem]) -> Self:
-        """Applies an estimator's change beneath the prices, so that it perturbs θ and never λ."""
-        return type(self)(self.problem.rebuilt(change))
+    def separate(self, params: Params) -> tuple[Params, Callable[[Params], Params]]:
+        params, prices = unpaired(params)
+        return params, lambda moved: paired(moved, prices)
 
     def start(self, params: Params, lanes: Lanes) -> Memory:
         params, prices = unpaired(params)
@@ -73,12 +70,12 @@ class Priced(Wrapper):
         params, _ = unpaired(params)
         batch, own, report = self.problem.draw(params, memory.own, key, lanes)
         # At the drawing point the surrogate's values are the samples' own, so this compiles to a look-up.
-        terms = self.problem.surrogate(params, batch, FRESH)
-        variance = jnp.var(lanes.size * terms.values, axis=0, where=terms.log_weight[:, None] > -jnp.inf)
+        values = lanes.size * self.problem.surrogate(params, batch, FRESH).values
+        variance = lanes.mean((values - lanes.mean(values)) ** 2)
         mean = channels(report.metrics["reward"], report.metrics["cost"])
         variance = jnp.where(variance > (16 * jnp.finfo(variance.dtype).eps * mean) ** 2, variance, 0)  # not rounding
         # Segments report one mean for all lanes, so its error shows only from batch to batch.
-        independent = 1 if find(PerLane, own) else lanes.size
+        independent = 1 if self.traits.segmented else lanes.size
         new = Pool(*(jnp.asarray(part, float) for part in (lanes.size, mean, variance, independent)))
         drawn = memory.drawn.pooled(new)
         cost = drawn.mean[1:].reshape(report.metrics["cost"].shape)
@@ -86,7 +83,7 @@ class Priced(Wrapper):
 
     def surrogate(self, params: Params, batch: Any, weighting: Weighting) -> Terms:
         params, prices = unpaired(params)
-        terms = self.problem.surrogate(params, batch, weighting)
+        terms = self.problem.surrogate(params, batch, dataclasses.replace(weighting, prices=prices))
         reward, costs = terms.values[:, :1], terms.values[:, 1:]
         # The last term is 0. It cancels the gradient in λ, which would count toward an estimator's measure
         # of its own noise, and leaves the mixed second derivative, which a Hessian correction needs.
@@ -99,6 +96,3 @@ class Priced(Wrapper):
         samples = self.problem.samples(params, key, lanes)
         charge = (prices * channels(samples.reward, samples.cost)[..., 1:]).sum(-1)
         return samples._replace(reward=samples.reward - charge, cost=None)
-
-    def minibatch(self, batch: Any, index: Array, parts: int) -> Any:
-        return self.problem.minibatch(batch, index, parts)

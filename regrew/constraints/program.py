@@ -3,46 +3,43 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from regrew.constraints.fingerprint import fingerprint
 from regrew.core import checks
-from regrew.core.control import hoist
+from regrew.core.arrays import digest, frozen
+from regrew.core.closures import Closure, hoist
 from regrew.core.devices import full_precision
 from regrew.core.params import as_params
+from regrew.core.parts import Part, static
 from regrew.core.types import Array, Params, Scalar, Tree
 
 Function = Callable[[Params], Any]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Layout:
-    """What is fixed at compile time. The three functions take their constants first."""
+class Layout(NamedTuple):
+    """The shapes and dtypes of the point and the constraints."""
 
-    evaluate: Callable[..., tuple[Array, Array]]
-    prox: Callable[..., Array] | None
-    regularization: Callable[..., Array] | None
-    point: Tree  # this and the next two hold shapes and dtypes
+    point: Tree
     inequality: Tree
     equality: Tree
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Program:
+class Program(Part):
     """Minimize f(x) + G(x) over a vector x, subject to c(x): first the inequalities, then the equalities."""
 
-    layout: Layout = dataclasses.field(metadata={"static": True})
-    constants: tuple[list[Any], ...]
+    layout: Layout = static()
+    functions: Closure  # f and c
+    proximal_map: Closure | None = None
+    penalty: Closure | None = None
 
     @property
     def regularized(self) -> bool:
-        return self.layout.prox is not None
+        return self.proximal_map is not None
 
     @property
     def is_inequality(self) -> np.ndarray:
@@ -55,15 +52,13 @@ class Program:
 
     def evaluate(self, x: Array) -> tuple[Array, Array]:
         """Returns f(x) and c(x)."""
-        return self.layout.evaluate(self.constants[0], x)
+        return self.functions(x)
 
     def prox(self, x: Array, step: Scalar) -> Array:
-        prox = self.layout.prox
-        return x if prox is None else prox(self.constants[1], x, jnp.asarray(step, x.dtype))
+        return x if self.proximal_map is None else self.proximal_map(x, jnp.asarray(step, x.dtype))
 
     def regularization(self, x: Array) -> Array:
-        value = self.layout.regularization
-        return jnp.zeros((), x.dtype) if value is None else value(self.constants[2], x)
+        return jnp.zeros((), x.dtype) if self.penalty is None else self.penalty(x)
 
     def lagrangian(self, x: Array, multipliers: Array) -> Array:
         """Returns f + y·c, without G."""
@@ -105,24 +100,10 @@ def ravel(tree: Tree) -> Array:
 def program_of(
     f: Function, x: Params, inequality: Function | None, equality: Function | None, regularizer: Any
 ) -> Program:
-    """Traces the functions at points shaped like `x`, unless they and all they read are as they last were."""
-    leaves, structure = jax.tree.flatten(x)
-    shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    parts = (f, inequality, equality, regularizer)
-    key = fingerprint(parts)
-    slot = [] if key is None else _slot(key, structure, shapes, jax.dtypes.canonicalize_dtype(float))
-    if slot:
-        return slot[0]
+    """Traces the functions as they are now, at points shaped like `x`."""
     with full_precision():
-        program = _trace(structure.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes), *parts)
-    if not checks.is_traced(program):
-        slot.append(program)
-    return program
-
-
-@functools.lru_cache(maxsize=32)
-def _slot(*_key: Any) -> list[Program]:
-    return []
+        point = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), x)
+        return _trace(point, f, inequality, equality, regularizer)
 
 
 def _trace(
@@ -151,14 +132,27 @@ def _trace(
     def regularization(vector: Array) -> Array:
         return jnp.asarray(regularizer.value(_unflatten(point, vector)), dtype)
 
-    traced: list[Any] = [hoist(evaluate, vector), (None, []), (None, [])]
+    closures = [_closure(evaluate, vector)]
     if regularizer is not None:
-        traced[1:] = hoist(prox, vector, step), hoist(regularization, vector)
-    functions, constants = zip(*traced, strict=True)
-    # Copied now: JAX reuses its conversion of a NumPy array while that lives, even if the array has changed.
-    with jax.ensure_compile_time_eval():
-        constants = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jnp.array(leaf), constants)
-    return Program(Layout(*functions, point=point, **shapes), constants)
+        closures += _closure(prox, vector, step), _closure(regularization, vector)
+    return Program(Layout(point, **shapes), *closures)
+
+
+def _closure(function: Callable[..., Tree], *args: Any) -> Closure:
+    """The solver differentiates twice, so functions with custom derivatives are alike only if those are too."""
+    closure = hoist(function, *args)
+    if closure.trace.has_custom_rules:
+
+        def pulled_back(closure: Closure, *args: Array) -> Tree:
+            results, pull_back = jax.vjp(closure, *args)
+            return pull_back(results)
+
+        second = hoist(
+            lambda closure, *args: jax.jvp(functools.partial(pulled_back, closure), args, args), closure, *args
+        )
+        tag = object() if checks.is_traced(second) else (second.trace.signature, digest(*second.constants))
+        closure = Closure(dataclasses.replace(closure.trace, tag=tag), closure.constants)
+    return closure if checks.is_traced(closure) else frozen(closure)
 
 
 def _check(point: Tree, f: Any, inequality: Any, equality: Any, regularizer: Any) -> None:

@@ -1,79 +1,67 @@
-"""What the links of one `optax.chain` know of each other while it is traced.
+"""What the links of an `optax.chain` tell each other: `Notes`, which `step` passes as an extra argument."""
 
-A chain hands every link the same key object, and each link the arrays that the last one returned. Their
-identities tell an estimator how many drew before it, and `proximal` whether the gradient reached it
-untouched. The record holds weak references, so it keeps no array or tracer alive.
-"""
-
-import contextlib
-import threading
+import contextvars
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from regrew.core import checks
-from regrew.core.types import Key, Tree
-
-
-class _Record(threading.local):
-    key: Any = staticmethod(lambda: None)
-    gradient: tuple[Any, ...] = ()
-    estimators = 0
-    inside_step = False
+from regrew.core import checks, keys
+from regrew.core.types import Array, Key, Tree
 
 
-_record = _Record()
+@jax.tree_util.register_static
+class Notes:
+    """The facts of one update: how many estimators have drawn, and the gradient that the last one gave."""
+
+    def __init__(self, drawn: int = 0) -> None:
+        self.drawn, self._gradient = drawn, weakref.WeakValueDictionary()
+
+    def emit(self, gradient: Tree) -> Tree:
+        self._gradient = weakref.WeakValueDictionary({id(leaf): leaf for leaf in jax.tree.leaves(gradient)})
+        return gradient
+
+    def untouched(self, updates: Tree) -> bool:
+        """Says whether `updates` is that gradient, or the part of it that a mask or a partition picked."""
+        return all(id(leaf) in self._gradient for leaf in jax.tree.leaves(updates))
 
 
-def _is_last_gradient(updates: Tree) -> bool:
-    leaves = jax.tree.leaves(updates)
-    return len(leaves) == len(_record.gradient) and all(
-        leaf is reference() for leaf, reference in zip(leaves, _record.gradient, strict=True)
-    )
+# A chain that is called by hand gets only a key. Its notes stay with that key, for as long as it is the latest.
+_by_hand: contextvars.ContextVar[Any] = contextvars.ContextVar("notes", default=(lambda: None, None))
 
 
-def _estimators_before(updates: Tree, key: Any) -> int:
-    same_chain = _record.key() is key and (_record.inside_step or _is_last_gradient(updates))
-    return _record.estimators if same_chain else 0
-
-
-@contextlib.contextmanager
-def one_update() -> Iterator[None]:
-    """Marks one pass through a whole chain."""
-    outer = dict(vars(_record))
-    vars(_record).clear()
-    _record.inside_step = True
-    try:
-        yield
-    finally:
-        vars(_record).clear()
-        vars(_record).update(outer)
-
-
-def claim_key(updates: Tree, key: Any) -> tuple[Key, int]:
-    """Returns an estimator's own key and its position. The first of a chain gets the key as it came."""
-    if key is None:
+def claim_key(updates: Tree, extra: dict[str, Any]) -> tuple[Key, Notes]:
+    """Returns an estimator's own key, and the notes. The first estimator of a chain gets the key as it came."""
+    if extra.get("key") is None:
         raise TypeError("an estimator samples, so it needs a key: update(updates, state, params, key=key)")
-    position, own = _estimators_before(updates, key), checks.key(key)
-    # Counting down keeps clear of the indices that samples fold into the first estimator's key.
-    return (jax.random.fold_in(own, 2**31 - 1 - position) if position else own), position
+    key, notes = checks.key(extra["key"]), _notes(extra)
+    if notes is None or ("notes" not in extra and not (updates is not None and notes.untouched(updates))):
+        _by_hand.set((weakref.ref(extra["key"]), notes := Notes()))
+    if "notes" not in extra and updates is not None:  # which may be an earlier estimator's gradient, transformed
+        key = _salted(key, jax.tree.leaves(jax.lax.stop_gradient(updates)))
+    notes.drawn += 1
+    return (key if notes.drawn == 1 else jax.random.fold_in(key, keys.ESTIMATORS - notes.drawn + 1)), notes
 
 
-def emit(gradient: Tree, key: Any, position: int) -> Tree:
-    """Records, and returns, the gradient that the estimator at `position` hands on."""
-    _record.key = weakref.ref(key)
-    _record.gradient = tuple(map(weakref.ref, jax.tree.leaves(gradient)))
-    _record.estimators = position + 1
-    return gradient
-
-
-def require_untouched(updates: Tree, key: Any, name: str) -> None:
+def require_untouched(updates: Tree, extra: dict[str, Any], name: str) -> None:
     """Raises if a transform stands between an estimator and the link called `name`."""
-    if key is not None and _record.key() is key and not _is_last_gradient(updates):
+    if (notes := _notes(extra)) and notes.drawn and not notes.untouched(updates):
         raise ValueError(
             f"a transform between the estimator and {name} rescales the gradient but not the regularizer, "
             "which moves the optimum. Put it inside: rg.proximal(regularizer, rate, lambda rate: "
             "optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(rate)))"
         )
+
+
+def _notes(extra: dict[str, Any]) -> Notes | None:
+    key, notes = _by_hand.get()
+    return extra.get("notes", notes if "key" in extra and key() is extra["key"] else None)
+
+
+@jax.jit
+def _salted(key: Key, gradient: list[Array]) -> Key:
+    """Folds a gradient's bits into the key, unless it is zero."""
+    bits = (jnp.where(leaf == 0, 0, jnp.asarray(leaf, jnp.float32).view(jnp.uint32)) for leaf in gradient)
+    salt = sum(((word * jnp.uint32(0x9E3779B1)) ^ (word >> 15)).sum(dtype=jnp.uint32) for word in bits)
+    return jnp.where(salt == 0, key, jax.random.fold_in(jax.random.fold_in(key, keys.ESTIMATORS), salt))

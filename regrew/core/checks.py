@@ -81,7 +81,7 @@ def floating(value: Any) -> jax.Array:
     """Returns an array that keeps a floating dtype, and has the default one otherwise."""
     if isinstance(value, jax.Array) and value.dtype in (np.float32, np.float64) and not value.weak_type:
         return value
-    array = jnp.asarray(value)
+    array = jnp.asarray(np.array(value) if type(value) is np.ndarray else value)  # or JAX may share its memory
     return array.astype(array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else float)
 
 

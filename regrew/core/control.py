@@ -1,18 +1,18 @@
-"""Control flow that keeps its savings under `vmap`, and closures turned into arguments."""
+"""Control flow that keeps its savings under `vmap`, and maps that fit the memory."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_batching import custom_vmap, sequential_vmap
-from jax.extend import core
 
 from regrew.core import devices
+from regrew.core.closures import hoist
 from regrew.core.types import Array, Tree
+
+_SMALL_LEAF, _LARGE_LEAF = 2**12, 2**20  # entries
 
 
 @custom_vmap
@@ -30,82 +30,41 @@ def _(_size: int, _batched: Any, flags: Array) -> tuple[Array, bool]:
     return anywhere(jnp.any(flags, axis=0)), False
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Pure:
-    """A traced function, called as `pure(constants, *args)`. `shapes` are those of its result."""
-
-    jaxpr: core.Jaxpr
-    shapes: Tree
-
-    def __call__(self, constants: list[Any], *args: Tree) -> Tree:
-        results = jax.core.eval_jaxpr(self.jaxpr, [], *constants, *jax.tree.leaves(args))  # pyright: ignore
-        return jax.tree.structure(self.shapes).unflatten(results)
-
-    @property
-    def calls_host(self) -> bool:
-        return any(equation.primitive.name.endswith(("callback", "print")) for equation in equations(self.jaxpr))
-
-    @property
-    def branches(self) -> bool:
-        return any(equation.primitive.name in ("cond", "while") for equation in equations(self.jaxpr))
-
-    @property
-    def holds_host_state(self) -> bool:
-        return any(eqn.primitive.name == "io_callback" and eqn.params["ordered"] for eqn in equations(self.jaxpr))
-
-
-def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """Yields every operation, those inside loops and branches too."""
-    yield from jaxpr.eqns
-    for inner in core.subjaxprs(jaxpr):
-        yield from equations(inner)
-
-
-def bytes_of(variables: Any) -> int:
-    return sum(variable.aval.size * variable.aval.dtype.itemsize for variable in variables)
-
-
-def hoist(function: Callable[..., Tree], *args: Tree, numbers: bool = False) -> tuple[Pure, list[Any]]:
-    """Traces `function`, and returns it apart from the arrays that it closes over.
-
-    With `numbers`, the floats that it is written with outside its loops, such as rates, become constants too.
-    """
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    jaxpr, variables, constants = closed.jaxpr, list(closed.jaxpr.constvars), list(closed.consts)
-
-    def lifted(atom: Any) -> Any:
-        if not isinstance(atom, core.Literal) or not jnp.issubdtype(atom.aval.dtype, jnp.floating):  # pyright: ignore
-            return atom
-        if np.all(np.isin(atom.val, (0, 1))):  # the compiler folds these away
-            return atom
-        variables.append(core.Var(atom.aval))
-        constants.append(np.asarray(atom.val, atom.aval.dtype))  # pyright: ignore
-        return variables[-1]
-
-    rewritten = [
-        eqn.replace(invars=list(map(lifted, eqn.invars))) if numbers and eqn.primitive.name != "pow" else eqn
-        for eqn in jaxpr.eqns
-    ]
-    # As plain inputs, since a jaxpr may hold on to its constants, and JAX reuses a NumPy array's live conversion.
-    return Pure(jaxpr.replace(constvars=[], invars=variables + jaxpr.invars, eqns=rewritten), shapes), constants
-
-
 def one_by_one(function: Callable[[], Tree]) -> Tree:
     """Returns `function()`. Under `vmap` a CPU runs it member by member, so the `cond`s in it stay branches.
 
     An accelerator loses less by running every branch for all members at once, unless one calls Python.
     """
-    pure, constants = hoist(function)
-    if pure.jaxpr.effects or not (devices.on_cpu() or pure.calls_host):  # side effects cannot be mapped in any case
-        return pure(constants)
+    closure = hoist(function)
+    trace = closure.trace
+    if trace.has_effects or not (devices.on_cpu() or trace.calls_host):  # side effects cannot be mapped in any case
+        return closure()
 
     # sequential_vmap cannot be transposed, so derivatives go through the plain function.
-    @jax.custom_jvp
-    def run(constants: list[Any]) -> Tree:
-        return sequential_vmap(lambda constants: pure(constants))(constants)
+    run = jax.custom_jvp(sequential_vmap(lambda closure: closure()))
+    run.defjvp(lambda primals, tangents: jax.jvp(lambda closure: closure(), primals, tangents))
+    return run(closure)
 
-    run.defjvp(lambda primals, tangents: jax.jvp(pure, primals, tangents))
-    return run(constants)
+
+def map_in_parts(function: Callable[..., Tree], *batch: Tree) -> Tree:
+    """Returns `jax.vmap(function)(*batch)`, a part at a time if the whole would strain the memory.
+
+    A derivative then recomputes each part instead of keeping its activations, and sums over the parts.
+    """
+    whole, room = hoist(jax.vmap(function), *batch), devices.available_memory() // 8
+    if (needed := sum(whole.trace.sizes())) <= room:
+        return whole(*batch)
+    size = len(jax.tree.leaves(batch)[0])
+    fixed = sum(hoist(function, *jax.tree.map(lambda leaf: leaf[0], batch)).trace.sizes())
+    if needed <= 2 * fixed:  # it is the model that is large, not the batch
+        return whole(*batch)
+    part = max(size * max(room // 16, fixed) // (needed - fixed), 1)
+    return jax.lax.map(jax.checkpoint(lambda row: function(*row), prevent_cse=False), batch, batch_size=part)  # pyright: ignore
+
+
+def branch(flag: Array, chosen: Callable[..., Tree], otherwise: Callable[..., Tree], *args: Tree) -> Tree:
+    """`jax.lax.cond` for functions that outlive the call, whose earlier traces JAX would reuse."""
+    return jax.lax.cond(flag, lambda *args: chosen(*args), lambda *args: otherwise(*args), *args)
 
 
 def select(flag: Array, chosen: Tree, otherwise: Tree) -> Tree:
@@ -118,12 +77,17 @@ def select(flag: Array, chosen: Tree, otherwise: Tree) -> Tree:
 
 
 def everywhere(test: Callable[..., Array], *trees: Tree) -> Array:
-    """Says whether `test` holds at every entry of the trees. Small leaves are joined, to compile one kernel."""
+    """Says whether a `test` for NaN and infinity holds at every entry of the trees.
+
+    Small leaves are joined, to compile one kernel. A large leaf's sum stands for it, which takes no memory.
+    """
     groups = list(zip(*map(jax.tree.leaves, trees), strict=True))
-    small = [group for group in groups if jnp.size(group[0]) <= 4096]
-    joined = [[jnp.concatenate(list(map(jnp.ravel, column))) for column in zip(*small, strict=True)]] if small else []
-    large = [group for group in groups if jnp.size(group[0]) > 4096]
-    return functools.reduce(jnp.logical_and, (test(*group).all() for group in joined + large), jnp.array(True))
+    small = [group for group in groups if jnp.size(group[0]) <= _SMALL_LEAF]
+    tested = [[jnp.concatenate(list(map(jnp.ravel, column))) for column in zip(*small, strict=True)]] if small else []
+    for group in (group for group in groups if jnp.size(group[0]) > _SMALL_LEAF):
+        summed = group[0].size > _LARGE_LEAF and group[0].dtype != jnp.float16  # whose sums overflow
+        tested.append([leaf.sum() if summed else leaf for leaf in group])
+    return functools.reduce(jnp.logical_and, (test(*group).all() for group in tested), jnp.array(True))
 
 
 def fold(combine: Any, table: Array) -> Array:
@@ -135,4 +99,4 @@ def fold(combine: Any, table: Array) -> Array:
 
 def zeros_of(function: Callable[..., Tree], *args: Tree) -> Tree:
     """Returns zeros shaped like `function(*args)`, without running it."""
-    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(function, *args))
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), hoist(function, *args).trace.shapes)

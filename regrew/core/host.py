@@ -1,72 +1,82 @@
 """Calls from compiled code into plain Python, and the way back for their exceptions."""
 
 import contextlib
+import contextvars
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from regrew.core.types import Tree
+from regrew.core.types import Array, Tree
 
 pure = functools.partial(jax.pure_callback, vmap_method="broadcast_all")  # a mapped batch comes in one call
 
-# One list for each open `catching`. Callbacks run on JAX's threads, so this cannot be thread-local.
-_catchers: list[list[BaseException]] = []
+
+class Caught(NamedTuple):
+    """The exceptions of one call. Callbacks run on JAX's threads, so its program hands them a `ticket` to find it."""
+
+    ticket: Array
+    errors: list[BaseException]
+
+
+_open: dict[int, list[BaseException]] = {}
+_ticket: contextvars.ContextVar[Any] = contextvars.ContextVar("ticket", default=-1)
 
 
 @contextlib.contextmanager
-def catching() -> Iterator[list[BaseException]]:
-    """Collects the exceptions of guarded functions, which JAX would flatten to text."""
-    caught: list[BaseException] = []
-    _catchers.append(caught)
+def catching() -> Iterator[Caught]:
+    """Collects the exceptions of the callbacks that are traced and run in here, which JAX would flatten to text."""
+    errors: list[BaseException] = []
+    number = next(number for number in itertools.count() if _open.setdefault(number, errors) is errors)
+    token = _ticket.set(jax.device_put(np.int32(number)))
     try:
-        yield caught
+        yield Caught(_ticket.get(), errors)
     finally:
-        _catchers[:] = [other for other in _catchers if other is not caught]
+        _ticket.reset(token)
+        del _open[number]
 
 
-def raising(program: Callable[..., Tree], *args: Tree) -> Tree:
-    """Runs a compiled program, and raises the first exception of a guarded function in it as it was."""
-    with catching() as errors:
-        result = jax.block_until_ready(program(*args))
-    if errors:
-        raise errors[0]
-    return result
+def call(callback: Callable[..., Tree], function: Callable[..., Tree], shapes: Tree, *args: Tree) -> Tree:
+    """Runs `function` on NumPy arrays through one of JAX's callbacks, for a result of these `shapes`.
 
-
-def call(
-    callback: Callable[..., Tree], function: Callable[..., Tree], shapes: Callable[..., Tree], *args: Tree
-) -> Tree:
-    """Runs `function` on NumPy arrays through one of JAX's callbacks; its result is shaped like `shapes(*args)`.
-
-    Under `catching`, a failure stops the loop with NaN. 64-bit numbers travel as pairs of words, since the
-    callback's thread is outside any `with jax.enable_x64()` and would narrow them.
+    Under `vmap` the arguments and the result gain leading axes. Under `catching`, a failure stops the loop with NaN.
+    64-bit numbers travel as pairs of words, since the callback's thread is outside any `with jax.enable_x64()`.
     """
-    dtypes, result = jax.tree.map(lambda leaf: leaf.dtype, args), shapes(*args)
+    dtypes, (results, structure) = tuple(leaf.dtype for leaf in jax.tree.leaves(args)), jax.tree.flatten(shapes)
+    packed = jax.eval_shape(lambda results: list(map(_packed, results)), results)
+    guarded = _Guarded(function, dtypes, tuple((result.shape, result.dtype) for result in results))
+    words = callback(guarded, packed, jnp.asarray(_ticket.get(), jnp.int32), jax.tree.map(_packed, args))
+    return structure.unflatten(map(_unpacked, words, (result.dtype for result in results)))
 
-    def failed(shape: jax.ShapeDtypeStruct) -> np.ndarray:
-        return np.full(shape.shape, np.nan if np.dtype(shape.dtype).kind == "f" else 1, shape.dtype)
 
-    def guarded(*args: Tree) -> Tree:
+@dataclasses.dataclass(frozen=True)
+class _Guarded:
+    """Equal for one function, so that calling it again compiles nothing."""
+
+    function: Callable[..., Tree]
+    dtypes: tuple[Any, ...]
+    results: tuple[tuple[tuple[int, ...], Any], ...]
+
+    def __call__(self, ticket: Any, words: Tree) -> list[np.ndarray]:
+        ticket, (leaves, structure) = np.asarray(ticket), jax.tree.flatten(words)
+        errors, results = _open.get(int(ticket.flat[0])), None
         try:
-            if not (_catchers and _catchers[-1]):
-                return function(*args)
+            if not errors:
+                args = structure.unflatten(map(_unpacked, map(np.array, leaves), self.dtypes))
+                results = jax.tree.leaves(self.function(*args))
         except BaseException as error:
-            if not _catchers:
+            if errors is None:
                 raise
-            _catchers[-1].append(error)
-        return jax.tree.map(failed, shapes(*args))
-
-    def on_host(*words: Tree) -> Tree:
-        return jax.tree.map(_packed, guarded(*jax.tree.map(_unpacked, jax.tree.map(np.array, words), dtypes)))
-
-    words = callback(
-        on_host, jax.eval_shape(lambda tree: jax.tree.map(_packed, tree), result), *jax.tree.map(_packed, args)
-    )
-    return jax.tree.map(lambda words, like: _unpacked(words, like.dtype), words, result)
+            errors.append(error)
+        if results is None:
+            results = [np.full(ticket.shape + shape, np.nan if kind.kind == "f" else 1) for shape, kind in self.results]
+        return [_packed(np.asarray(result, dtype)) for result, (_, dtype) in zip(results, self.results, strict=True)]
 
 
 def _packed(array: Any) -> Any:

@@ -25,6 +25,32 @@ class PolicyParams(NamedTuple):
     statistics: Tree = None
 
 
+class Design(NamedTuple):
+    """The rules that a policy's weights were trained under, which hold for those weights in every later release.
+
+    Attributes:
+        network: The edition of the default networks, and of how they are shown observations.
+        actions: The edition of how their outputs become actions. A user's own network always has the first.
+    """
+
+    network: int = 1
+    actions: int = 1
+
+
+LATEST_DESIGN = Design()
+
+
+def design_of(params: PolicyParams) -> Design:
+    """Later editions mark their statistics with a key such as "design 2 1", which survives `jit` and any format."""
+    marks = [name.split()[1:] for name in params.statistics or {} if str(name).startswith("design ")]
+    return Design(*map(int, *marks)) if marks else Design()
+
+
+def require_known_design(params: PolicyParams) -> None:
+    if any(edition > latest for edition, latest in zip(design_of(params), LATEST_DESIGN, strict=True)):
+        raise ValueError(f"this policy has {design_of(params)}, from a later release; upgrade regrew")
+
+
 def as_params(params: Any) -> Params:
     """Returns floating JAX arrays for the numbers, lists of numbers and NumPy arrays in `params`."""
     if isinstance(params, PolicyParams):

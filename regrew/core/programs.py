@@ -1,9 +1,7 @@
-"""Compiled programs whose data and rates are arguments, so that they compile once and hold no copy."""
+"""Compiled calls. Each traces its function anew, and reuses a compilation only if the two traces are equal."""
 
 import collections
-import dataclasses
 import functools
-import hashlib
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,96 +10,93 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from regrew.core import checks, devices, host
-from regrew.core.control import hoist
+from regrew.core import checks, devices, host, meshes
+from regrew.core.arrays import bytes_of, frozen
+from regrew.core.closures import Closure, hoist
+from regrew.core.reports import find
 from regrew.core.types import Tree
 
-_HURRIED = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+FAST_COMPILE = (("xla_backend_optimization_level", 1), ("xla_llvm_disable_expensive_passes", True))
+SMALL_MEMORY = (("xla_cpu_enable_concurrency_optimized_scheduler", False),)
 with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
-_MOST_SHARED = 32
-_shared: collections.OrderedDict[Hashable, "Program"] = collections.OrderedDict()
-_by_owner: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+_MOST_PROGRAMS, _MOST_EMBEDDED_BYTES = 32, 2**16
+_Cache = collections.OrderedDict[Hashable, "Program"]
+_shared: _Cache = collections.OrderedDict()
+_by_owner: weakref.WeakKeyDictionary[Any, _Cache] = weakref.WeakKeyDictionary()
 
 
-@dataclasses.dataclass(frozen=True)
 class Program:
-    """`function(constants, *args)`, jitted. Programs that differ only in their constants share it."""
+    """A jitted function that refuses, before it first runs, to need more memory than the device has."""
 
-    function: Callable[..., Tree]
-    constants: list[Any]
-    digest: str
-    calls_host: bool
-    working_bytes: int
+    def __init__(self, function: Callable[..., Tree], **options: Any) -> None:
+        self.jitted = jax.jit(lambda *args: function(*args), **options)  # JAX's caches go with the lambda
+        self.working_bytes: int | None = None
 
     def __call__(self, *args: Tree) -> Tree:
-        return self.function(self.constants, *args)
+        self.require_memory(*args)
+        return self.jitted(*args)
+
+    def require_memory(self, *args: Tree) -> None:
+        if self.working_bytes is None and not tracing(args):
+            usage = self.jitted.lower(*args).compile().memory_analysis()
+            size = usage.temp_size_in_bytes + usage.output_size_in_bytes if usage else 0
+            devices.require_memory("one call", size, "a smaller batch")
+            self.working_bytes = size - (usage.alias_size_in_bytes if usage else 0)
 
 
-def build(pure: Callable[..., Tree], constants: list[Any], *args: Tree, hurried: bool = False) -> Program:
-    """Compiles `pure(constants, *args)`, unless the same program has been compiled before.
+def program(
+    function: Callable[..., Tree], closures: Tree, owner: Any = None, cpu: tuple[Any, ...] = (), **options: Any
+) -> Program:
+    """Returns `function` jitted for these closures.
 
-    On a CPU, `hurried` compiles about a third sooner, and makes large kernels about a tenth slower.
+    Args:
+        function: One of the package's own, which reads nothing but its arguments.
+        closures: A pytree that holds the closures among those arguments.
+        owner: A program that holds on to a user's functions or data is kept only while this lives.
+        cpu: Options for XLA on a CPU. FAST_COMPILE saves a third of the compilation, and slows large kernels a tenth.
+        **options: For `jax.jit`.
     """
-    constants = jax.device_put(constants)
-    options = _HURRIED if hurried and devices.on_cpu() else None
-    function = jax.jit(pure, keep_unused=True, compiler_options=options)
-    lowered = function.lower(constants, *args)
-    text = lowered.as_text()
-    digest = hashlib.sha256(text.encode()).hexdigest()
-    # The text does not say which Python function a callback runs, so such programs are never shared.
-    calls_host = "_callback" in text
-    identity = (digest, lowered.in_tree, lowered.out_tree, str(jax.tree.leaves(lowered.out_info)))
-    if not calls_host and identity in _shared:
-        _shared.move_to_end(identity)
-        return dataclasses.replace(_shared[identity], constants=constants)
-    usage = lowered.compile().memory_analysis()
-    working = 0 if usage is None else usage.temp_size_in_bytes + usage.output_size_in_bytes
-    devices.require_memory("one call", working, "a smaller batch")
-    program = Program(function, constants, digest, calls_host, working)
-    if not calls_host:
-        _shared[identity] = dataclasses.replace(program, constants=[])
-        if len(_shared) > _MOST_SHARED:
-            _shared.popitem(last=False)
-    return program
+    traces = tuple(closure.trace for closure in find(Closure, closures))
+    embedded, cache = [array for trace in traces for array in trace.embedded], _shared
+    if jax.config.jax_use_simplified_jaxpr_constants and any(isinstance(a, np.ndarray) for a in embedded):  # pyright: ignore
+        cache = _Cache()  # while it is kept, JAX reuses its conversion of a NumPy array that may have changed
+    elif bytes_of(embedded) > _MOST_EMBEDDED_BYTES or any(trace.calls_host for trace in traces):
+        cache = _Cache() if owner is None else _by_owner.setdefault(owner, _Cache())
+    key = function, traces, cpu, devices.on_cpu(), *options.items()
+    options["compiler_options"] = dict(cpu) if cpu and devices.on_cpu() else None
+    found = cache[key] = cache.pop(key, None) or Program(function, **options)
+    if len(cache) > _MOST_PROGRAMS:
+        cache.popitem(last=False)
+    return found
 
 
-def remembered(owner: Any, settings: Hashable, args: Tree, make: Callable[[], Any]) -> Any:
-    """Returns `make()`, kept while `owner` lives for arguments of these shapes. None is not kept."""
-    leaves, structure = jax.tree.flatten(args)
-    types = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
-    entry = (settings, structure, types, jax.config.jax_enable_x64)  # pyright: ignore
-    known = _by_owner.setdefault(owner, {})
-    if known.get(entry) is None:
-        known[entry] = make()
-        if len(known) > _MOST_SHARED:
-            del known[next(iter(known))]
-    return known[entry]
+def jit(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
+    """`jax.jit` for a function of the package whose arguments hold closures."""
+    return functools.wraps(function)(lambda *args: program(function, args, **options).jitted(*args))
 
 
-def call(owner: Any, settings: Hashable, function: Callable[..., Tree], *args: Tree) -> Tree:
-    """Returns `function(*args)`, compiled once for each owner and settings. Inside `jit` it is inlined.
-
-    The settings "init" mark a function that runs once a run.
-    """
-    transformed = checks.is_traced(args)
-
-    def make() -> Callable[..., Tree] | None:
-        pure, constants = hoist(function, *args)
-        if checks.is_traced(constants):
-            return None
-        if transformed:  # by an eager `vmap` or `grad`, which would otherwise go operation by operation
-            return functools.partial(jax.jit(pure), jax.device_put(constants))
-        program = build(pure, constants, *args, hurried=settings == "init")
-        return functools.partial(host.raising, program) if program.calls_host else program
-
-    compiled = None if tracing(()) else remembered(owner, (settings, transformed), args, make)
-    return (compiled or function)(*args)
+def call(function: Callable[..., Tree], *args: Tree, owner: Any = None, cpu: tuple[Any, ...] = ()) -> Tree:
+    """Returns `function(*args)`, as one compiled program unless JAX is transforming it. See `program`."""
+    function = meshes.keeping_shardings(function, args)
+    if tracing(args) or jax.config.jax_disable_jit:  # pyright: ignore
+        return function(*args)
+    with host.catching() as caught:
+        closure = hoist(function, *args)
+        if checks.is_traced(closure):
+            return closure(*args)
+        result = program(Closure.__call__, closure, owner, cpu)(frozen(closure), *args)
+        if closure.trace.calls_host:
+            jax.block_until_ready(result)
+    if caught.errors:
+        raise caught.errors[0]
+    return result
 
 
-def once(function: Callable[..., Tree], *args: Tree) -> Tree:
-    """Like `call` for a function that is new each time: it is traced again, and compiled only if it differs."""
-    return call(lambda: None, None, function, *args)
+def compiled(function: Callable[..., Tree], *args: Tree, owner: Any = None) -> Callable[..., Tree]:
+    """Returns `function` as it is now, for many calls on arguments like these."""
+    closure = frozen(hoist(function, *args))
+    return functools.partial(program(Closure.__call__, closure, owner), closure)
 
 
 def forget() -> None:

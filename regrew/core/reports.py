@@ -1,6 +1,5 @@
 """How a method tells the loop what happened: a `Report` anywhere in its state."""
 
-import dataclasses
 import enum
 from typing import Any, NamedTuple
 
@@ -53,13 +52,13 @@ class Count(NamedTuple):
     def of(amount: Any = 0) -> "Count":
         """Returns the count of a Python int, or of an integer array below 2³²."""
         if isinstance(amount, int):
-            return Count(jnp.asarray(np.array(divmod(amount, 2**32), np.uint32)))
-        return Count(jnp.asarray(amount).astype(jnp.uint32) * np.array([0, 1], np.uint32))
+            return Count(jnp.where(jnp.arange(2) == 0, *map(np.uint32, divmod(amount, 2**32))))
+        return Count(jnp.asarray(amount).astype(jnp.uint32) * jnp.arange(2, dtype=jnp.uint32))
 
     def plus(self, other: "Count") -> "Count":
         words = self.words + other.words
         carry = (words[1] < self.words[1]).astype(jnp.uint32)
-        return Count(words + carry * np.array([1, 0], np.uint32))
+        return Count(words + carry * (jnp.arange(2) == 0))
 
     def approximate(self) -> Array:
         words = self.words.astype(float)
@@ -70,9 +69,7 @@ class Count(NamedTuple):
         return (words[..., 0] << 32) + words[..., 1]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Report:
+class Report(NamedTuple):
     """What a method says about its last update. Like all state, it keeps its shapes from `init` on.
 
     Attributes:
@@ -83,8 +80,8 @@ class Report:
         statistics: New values for `PolicyParams.statistics`.
     """
 
-    metrics: Metrics = dataclasses.field(default_factory=dict)
-    counts: dict[str, Count] = dataclasses.field(default_factory=dict)
+    metrics: Metrics = {}  # noqa: RUF012
+    counts: dict[str, Count] = {}  # noqa: RUF012
     status: Array | None = None
     solution: Params = None
     statistics: Tree = None
@@ -94,20 +91,31 @@ class Report:
         counts = dict(earlier.counts)
         for name, count in self.counts.items():
             counts[name] = counts[name].plus(count) if name in counts else count
-        return dataclasses.replace(self, counts=counts)
+        return self._replace(counts=counts)
 
     def flat(self) -> Metrics:
         """Returns the metrics, with the counts as floats."""
         return self.metrics | {name: count.approximate() for name, count in self.counts.items()}
 
     def with_metrics(self, **metrics: Array) -> "Report":
-        return dataclasses.replace(self, metrics=self.metrics | metrics)
+        return self._replace(metrics=self.metrics | metrics)
 
 
 def find(kind: Any, state: Tree) -> list[Any]:
     """Returns the outermost nodes of a type in a state, in the chain's order."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
+
+
+def counting_from(history: Metrics, state: Tree) -> Tree:
+    """Returns a fresh state whose running totals go on from a history's."""
+    totals = {name: rows[-1] for name, rows in history.items() if len(rows)}
+
+    def continued(node: Any) -> Any:
+        names = totals.keys() & node.counts.keys() if isinstance(node, Report) else ()
+        return node.after(Report(counts={name: Count.of(int(totals.pop(name))) for name in names})) if names else node
+
+    return jax.tree.map(continued, state, is_leaf=lambda node: isinstance(node, Report))
 
 
 def merged(state: Tree) -> Report:

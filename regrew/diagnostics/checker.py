@@ -1,5 +1,6 @@
 """A check for the mistakes in a problem that give no error, only wrong gradients."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -31,26 +32,21 @@ def check(problem: base.BaseProblem, params: Params, key: Key, samples: int = 10
     E_θ[σ(ℓ) h(ℓ)] = E_θ′[σ(−ℓ) h(ℓ)] for any h, with σ the logistic function. Both sides are bounded, so
     their difference is judged in standard errors: at five, a false alarm is about one in 100,000.
     """
-    lanes = base.checked(problem, "samples", checks.count("samples", samples, least=100))
+    lanes = base.lanes_of(problem, checks.count("samples", samples, least=100))
     params, keys = as_params(params), jax.random.split(checks.key(key), _DIRECTIONS + 2)
+    call = functools.partial(programs.call, owner=problem)
 
     def draw(params: Params, key: Key) -> Any:
-        return programs.call(
-            problem,
-            ("batch", lanes),
-            lambda p, k: problem.draw(p, problem.start(p, lanes), k, lanes)[0],
-            params,
-            key,
-        )
+        return call(lambda p, k: problem.draw(p, problem.start(p, lanes), k, lanes)[0], params, key)
 
     def log_weights(params: Params, batch: Any) -> np.ndarray:
         weigh = lambda params, batch: problem.surrogate(params, batch, EXACT).log_weight  # noqa: E731
-        return np.asarray(programs.call(problem, "log_weights", weigh, params, batch), float)[: lanes.size]
+        return np.asarray(call(weigh, params, batch), float)[: lanes.size]
 
     batch = draw(params, keys[0])
-    ascent, terms = programs.call(problem, "gradient", lambda *args: gradient(problem, *args), params, batch)
+    ascent, terms = call(lambda *args: gradient(problem, *args), params, batch)
     found = list(_not_finite(ascent, terms.values, log_weights(params, batch)))
-    if found or not problem.has_score_term:
+    if found or not problem.traits.score_term:
         return found
     for key in keys[2:]:
         moved, forward = _nearby(params, key, lambda moved: log_weights(moved, batch))

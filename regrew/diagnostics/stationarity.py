@@ -11,7 +11,6 @@ from regrew.core.params import as_params
 from regrew.core.types import Array, Key, Params, Scalar
 from regrew.estimators.base import gradient
 from regrew.problems import base
-from regrew.problems.evaluation import require_score_term
 from regrew.prox import Regularizer
 from regrew.prox.optimality import gradient_mapping, subdifferential_distance
 
@@ -43,8 +42,7 @@ def stationarity(
     To stop on it: `train(..., monitor=lambda p, k: stationarity(...)._asdict(), until=lambda m: m["high"] < ε)`.
     """
     groups = min(_GROUPS, checks.count("samples", samples, least=2))
-    lanes = base.checked(problem, "samples", -(-checks.count("samples", samples) // groups))
-    require_score_term(problem, "stationarity")
+    lanes = base.lanes_of(problem, -(-checks.count("samples", samples) // groups), score_term_for="stationarity")
 
     def gradients(params: Params, key: Key) -> Params:
         def one(key: Key) -> Params:
@@ -69,8 +67,8 @@ def stationarity(
     if step is not None:
         checks.positive("step", step)
     params = as_params(params)
-    parts = programs.call(problem, ("gradients", lanes, groups), gradients, params, checks.key(key))
-    return programs.call(regularizer or problem, "stationarity", summary, params, parts, step)
+    parts = programs.call(gradients, params, checks.key(key), owner=problem)
+    return programs.call(summary, params, parts, step)
 
 
 def _quantile(freedom: int) -> float:

@@ -52,8 +52,9 @@ def _measured(estimator: Method, params: Params, previous: Params, keys: Key) ->
         gradients, drawn = jax.lax.map(once, keys)
         return gradients.var(0, ddof=1).sum(), drawn.mean()
 
-    state = programs.call(estimator.update, "prepare", prepare, params, as_params(previous), keys[0])
+    state = programs.call(prepare, params, as_params(previous), keys[0], owner=estimator.update)
+    repeated = programs.compiled(repeat, state, params, keys[1:])
     for _ in range(2):  # the first call compiles
         began = time.perf_counter()
-        variance, drawn = map(float, programs.call(estimator.update, "repeat", repeat, state, params, keys[1:]))
+        variance, drawn = map(float, repeated(state, params, keys[1:]))
     return variance, drawn, (time.perf_counter() - began) / (len(keys) - 1)  # pyright: ignore

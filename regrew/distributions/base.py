@@ -1,7 +1,6 @@
 """Distributions that are a function of noise, so that a rollout can draw its noise ahead, in bulk."""
 
 import abc
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +10,6 @@ import jax.numpy as jnp
 
 from regrew.core.params import is_number_list
 from regrew.core.types import Array, Key
-
-
-def static(default: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
 
 
 def compiled(method: Callable[..., Array]) -> Callable[..., Array]:

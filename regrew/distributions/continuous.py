@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.scipy.special import erfc
 
 from regrew.core.checks import precise
+from regrew.core.parts import static
 from regrew.core.types import Array, Key
-from regrew.distributions.base import Distribution, compiled, static
+from regrew.distributions.base import Distribution, compiled
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from regrew.core.checks import precise
 from regrew.core.control import fold
+from regrew.core.parts import static
 from regrew.core.types import Array, Key
-from regrew.distributions.base import Distribution, compiled, static
+from regrew.distributions.base import Distribution, compiled
 
 
 @jax.tree_util.register_dataclass

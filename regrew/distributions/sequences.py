@@ -39,11 +39,11 @@ class Sequences:
         self.length, self.end, self.pad = checks.count("length", length), end, end if pad is None else pad
 
     def sample(self, key: Key) -> Array:
-        return programs.once(self._generate, jax.random.split(key, self.length))
+        return programs.call(self._generate, jax.random.split(key, self.length))
 
     def mode(self) -> Array:
         """Returns the greedy sequence."""
-        return programs.once(self._generate, None)
+        return programs.call(self._generate, None)
 
     def mask(self, tokens: Array) -> Array:
         """Says which tokens were generated: those up to and with the first end token."""

@@ -31,7 +31,7 @@ def differences(rewards: Any, values: Array, next_values: Array, discount: Any, 
     return rewards + jnp.where(terminated, 0, discount * next_values) - values
 
 
-def less_the_others(returns: Array, alive: Array, lanes: Lanes) -> Array:
+def leave_one_out(returns: Array, alive: Array, lanes: Lanes) -> Array:
     """Subtracts the mean of the other lanes still alive at that time, which knows nothing of this lane's actions."""
     if lanes.padded:
         alive = alive & lanes.real()[:, None]

@@ -1,15 +1,18 @@
 """Environments written in JAX, and how gymnax and tabular models become one."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from regrew import spaces
 from regrew.core import checks
 from regrew.core.control import select
+from regrew.core.parts import Part, static
 from regrew.core.types import Array, Key, Tree
 from regrew.mdp import Tabular
 
@@ -26,7 +29,7 @@ class Simulator(abc.ABC):
         on_host: Whether its state is outside JAX.
     """
 
-    actions: spaces.Space
+    actions: Any
     horizon: int | None
     observations: spaces.Discrete | None = None
     capacity: int | None = None
@@ -54,7 +57,7 @@ class Simulator(abc.ABC):
         return None
 
 
-class Env(Simulator):
+class Env(Simulator, Part):
     """An environment as two pure functions of one episode.
 
     Args:
@@ -65,18 +68,18 @@ class Env(Simulator):
         observations: `rg.spaces.Discrete(n)` if observations are state numbers, to be shown one-hot.
     """
 
-    def __init__(
-        self,
-        reset: Callable[[Key], tuple[Tree, Tree]],
-        step: Callable[[Tree, Array, Key], tuple[Tree, Tree, Any, Any]],
-        actions: Any,
-        horizon: int | None,
-        *,
-        observations: spaces.Discrete | None = None,
-    ) -> None:
-        self.reset, self.step, self.actions = reset, step, spaces.convert(actions)
-        self.horizon = None if horizon is None else checks.count("horizon", horizon)
-        self.observations = observations
+    reset: Callable[[Key], tuple[Tree, Tree]]
+    step: Callable[[Tree, Array, Key], tuple[Tree, Tree, Any, Any]]
+    actions: Any = static()
+    horizon: int | None = static()
+    _: dataclasses.KW_ONLY
+    observations: spaces.Discrete | None = static(None)
+
+    def __post_init__(self) -> None:
+        # The arguments of a `Partial`, such as a simulator's settings, are leaves.
+        reset, step = (f if isinstance(f, Partial) else Partial(f) for f in (self.reset, self.step))
+        horizon = None if self.horizon is None else checks.count("horizon", self.horizon)
+        self._set(reset=reset, step=step, actions=spaces.convert(self.actions), horizon=horizon)
 
     def example(self) -> Tree:
         return jax.eval_shape(lambda: self._reset(jax.random.key(0))[1])
@@ -122,18 +125,18 @@ def from_gymnax(env: Any, params: Any = None) -> Env:
         )
     params = env.default_params if params is None else params
 
-    def reset(key: Key) -> tuple[Tree, Tree]:
+    def reset(params: Tree, key: Key) -> tuple[Tree, Tree]:
         observation, state = env.reset_env(key, params)
         return state, observation
 
-    def step(state: Tree, action: Array, key: Key) -> tuple[Tree, Tree, Array, Array]:
+    def step(params: Tree, state: Tree, action: Array, key: Key) -> tuple[Tree, Tree, Array, Array]:
         observation, state, reward, terminated, _ = env.step_env(key, state, action, params)
         return state, observation, reward, terminated
 
     with jax.ensure_compile_time_eval():
         actions = env.action_space(params)
     limit = params.max_steps_in_episode
-    return Env(reset, step, actions, None if checks.is_traced(limit) else limit)
+    return Env(Partial(reset, params), Partial(step, params), actions, None if checks.is_traced(limit) else limit)
 
 
 def from_name(name: str) -> Env:
@@ -148,12 +151,13 @@ def from_name(name: str) -> Env:
 
 
 def from_tabular(mdp: Tabular) -> Env:
-    def reset(key: Key) -> tuple[Array, Array]:
+    def reset(mdp: Tabular, key: Key) -> tuple[Array, Array]:
         state = mdp.sample_start(key)
         return state, state
 
-    def step(state: Array, action: Array, key: Key) -> tuple[Array, Array, Array, bool]:
+    def step(mdp: Tabular, state: Array, action: Array, key: Key) -> tuple[Array, Array, Array, bool]:
         following = mdp.sample_next(state, action, key)
         return following, following, jnp.asarray(mdp.rewards)[state, action], False
 
-    return Env(reset, step, spaces.Discrete(mdp.n_actions), None, observations=spaces.Discrete(mdp.n_states))
+    actions, states = spaces.Discrete(mdp.n_actions), spaces.Discrete(mdp.n_states)
+    return Env(Partial(reset, mdp), Partial(step, mdp), actions, None, observations=states)

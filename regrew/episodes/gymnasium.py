@@ -1,5 +1,6 @@
 """Gymnasium environments, stepped on the host from inside the compiled loop."""
 
+import dataclasses
 import functools
 import secrets
 import weakref
@@ -17,6 +18,7 @@ from regrew.core.types import Array, Key, Tree
 from regrew.episodes.env import Simulator
 
 
+@jax.tree_util.register_static
 class Hosted(Simulator):
     """Runs a Gymnasium environment, a vector of them, or as many as are needed from a function.
 
@@ -63,21 +65,14 @@ class Hosted(Simulator):
         return state, observations, rewards, terminated != 0, truncated != 0
 
     def lost(self, state: Tree) -> Array:
-        return state != self._call(lambda: self.ticket, state)
+        return state != self._call(self._ticket, state)
 
     def _call(self, function: Callable[..., Tree], like: Tree, *args: Tree) -> Tree:
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
+        return host.call(functools.partial(io_callback, ordered=True), _Closing(self, function), shapes, *args)
 
-        def call(*args: Tree) -> Tree:
-            try:
-                result = function(*args)
-            except Exception:
-                if self.vector:  # a failed vector cannot go on, and may have workers
-                    _close(self.envs)
-                raise
-            return jax.tree.map(lambda shape, leaf: np.asarray(leaf, shape.dtype), shapes, result)
-
-        return host.call(functools.partial(io_callback, ordered=True), call, lambda *_: shapes, *args)
+    def _ticket(self) -> np.int32:
+        return self.ticket
 
     def _reset(self, where: np.ndarray, seeds: np.ndarray, observations: Tree) -> Tree:
         self.ticket = np.int32(secrets.randbits(30) + 2)
@@ -114,6 +109,22 @@ class Hosted(Simulator):
         if ended.any() and getattr(env.metadata.get("autoreset_mode"), "name", None) == "DISABLED":
             env.reset(options={"reset_mask": ended})
         return observations, np.stack([rewards, terminated, truncated])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Closing:
+    """Calls a method. A vector that fails cannot go on, and may have workers, so it is closed."""
+
+    hosted: Hosted
+    method: Callable[..., Tree]
+
+    def __call__(self, *args: Tree) -> Tree:
+        try:
+            return self.method(*args)
+        except Exception:
+            if self.hosted.vector:
+                _close(self.hosted.envs)
+            raise
 
 
 def _time_limit(env: Any) -> int | None:

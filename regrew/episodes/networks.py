@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from regrew.core import checks
+from regrew.core.arrays import is_key, named
 from regrew.core.types import Array, Key, Tree
 
 
@@ -48,24 +51,46 @@ def _from_linen(module: Any) -> Network:
 def _from_nnx(module: Any) -> Network:
     from flax import nnx
 
-    def floating(_path: Any, variable: Any) -> bool:
-        return jnp.issubdtype(jnp.result_type(variable[...]), jnp.floating)
+    def numeric(_path: Any, variable: Any) -> bool:
+        return isinstance(variable.get_value(), jax.Array | np.ndarray | float) and not is_key(variable.get_value())
 
     module = nnx.clone(module)
     module.eval()
-    graph, weights, streams, untrained, rest = nnx.split(module, nnx.Param, nnx.RngState, floating, ...)
+    graph, weights, streams, untrained, rest = nnx.split(module, nnx.Param, nnx.RngState, numeric, ...)
     rest = nnx.merge_state(streams, rest)
-    start = nnx.to_pure_dict(weights), nnx.to_pure_dict(untrained)
+    # Masks and counters travel as floats, since JAX and optax differentiate and average whole trees.
+    start = jax.tree.map(_as_float, (nnx.to_pure_dict(weights), nnx.to_pure_dict(untrained)))
 
     def apply(new_weights: Tree, new_untrained: Tree, *inputs: Tree) -> Any:
-        def filled(state: Any, values: Tree) -> Any:
-            return jax.tree.structure(state).unflatten(jax.tree.leaves(values))
+        given = named(nnx.to_pure_dict(untrained)) | named(new_untrained) | named(new_weights)
+        if (names := named(new_weights).keys()) != named(start[0]).keys():
+            raise ValueError(f"the network's weights are {', '.join(named(start[0]))}; got {', '.join(names)}")
 
-        return nnx.merge(graph, filled(weights, new_weights), filled(untrained, new_untrained), rest, copy=True)(
-            *inputs
-        )
+        def filled(state: Any) -> Any:
+            own = named(nnx.to_pure_dict(state))
+            values = (given[name] if _is_float(leaf) else given[name].astype(leaf.dtype) for name, leaf in own.items())
+            return jax.tree.structure(state).unflatten(values)
+
+        return nnx.merge(graph, filled(weights), filled(untrained), rest, copy=True)(*inputs)
 
     return Network(lambda key, *inputs: jax.tree.map(jnp.copy, start), apply)
+
+
+def _is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+
+
+def _as_float(leaf: Any) -> Array:
+    if not checks.is_traced(leaf) and np.asarray(leaf).dtype.kind in "iu" and np.any(np.abs(leaf) > 2**24):
+        raise ValueError("an nnx variable holds integers above 2²⁴, which a policy's statistics cannot hold exactly")
+    return checks.floating(leaf)
+
+
+def default(numbered: bool, outputs: int) -> Any:
+    """Returns the network that we pick, for observations that are state numbers or not."""
+    from regrew.episodes.default_networks import Default, table  # imports flax
+
+    return (table if numbered else Default)(outputs)
 
 
 def with_frozen(network: Network, is_frozen: Callable[[str], Any]) -> Network:

@@ -1,6 +1,7 @@
 """A policy: from an observation, through a network, to a distribution over the action space."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 
 from regrew import distributions, spaces
 from regrew.core import checks
-from regrew.core.params import PolicyParams
+from regrew.core.params import PolicyParams, require_known_design
+from regrew.core.parts import Part, static
 from regrew.core.types import Array, Key, Tree
-from regrew.distributions.base import Distribution
 from regrew.episodes import networks
 from regrew.episodes.env import Simulator
 from regrew.episodes.moments import Moments
@@ -20,44 +21,41 @@ from regrew.problems.lanes import Lanes
 from regrew.prox.leaves import matcher
 
 
-class Policy:
-    """See `episodes` for the arguments."""
+class Policy(Part):
+    """See `episodes` for the fields. `states` is the space of observations that are state numbers, or None."""
 
-    def __init__(
-        self,
-        env: Simulator,
-        network: Any,
-        *,
-        std: Any,
-        learn_std: bool,
-        normalize: bool | None,
-        carry: Tree,
-        mask: Callable[[Tree], Array] | None,
-        frozen: str | None,
-    ) -> None:
-        self.actions, self.states, self.example = env.actions, env.observations, env.example()
-        self.normalize = network is None and self.states is None if normalize is None else normalize
+    actions: spaces.Space = static()
+    states: spaces.Discrete | None = static()
+    example: Tree = static()  # the shapes of one observation
+    network: networks.Network = static()
+    normalize: bool = static()
+    learn_std: bool = static()
+    mask: Callable[[Tree], Array] | None = static()
+    carry: Tree
+    log_std: Any
+
+    @staticmethod
+    def of(
+        env: Simulator, network: Any, std: Any, normalize: bool | None, mask: Any, frozen: str | None, **fields: Any
+    ) -> "Policy":
+        actions, states, example = env.actions, env.observations, env.example()
+        normalize = network is None and states is None if normalize is None else normalize
         if network is None:
-            if carry is not None:
+            if fields["carry"] is not None:
                 raise ValueError("carry is the first state of a recurrent network, and no network was given")
-            from regrew.episodes.default_networks import Default, table  # imports flax
-
-            network = (Default if self.states is None else table)(_outputs(self.actions))
-        self.network = networks.pure(network)
+            network = networks.default(states is not None, _outputs(actions))
+        network = networks.pure(network)
         if frozen is not None:
-            self.network = networks.with_frozen(self.network, matcher(frozen))
-        if mask is None and isinstance(self.example, dict) and "action_mask" in self.example:
-            mask = lambda observation: observation["action_mask"]  # noqa: E731
-        if mask is not None and not isinstance(self.actions, spaces.Discrete | spaces.MultiDiscrete):
-            raise ValueError(f"an action mask needs Discrete or MultiDiscrete actions; got {self.actions}")
-        self.carry, self.mask, self.learn_std = carry, mask, learn_std
-        self.log_std = _first_log_std(self.actions, std)
-        jax.eval_shape(self._try_out)
-
-    def _try_out(self) -> None:
-        """Raises if the network does not fit, and notes whether its distribution can leave compiled code."""
-        _, distribution = self(self.init(jax.random.key(0)), self.carry, self._blank())
-        self.compilable = isinstance(distribution, Distribution) and not jax.tree_util.all_leaves([distribution])
+            network = networks.with_frozen(network, matcher(frozen))
+        if mask is None and isinstance(example, dict) and "action_mask" in example:
+            mask = operator.itemgetter("action_mask")
+        if mask is not None and not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
+            raise ValueError(f"an action mask needs Discrete or MultiDiscrete actions; got {actions}")
+        policy = Policy(
+            actions, states, example, network, normalize, mask=mask, log_std=_first_log_std(actions, std), **fields
+        )
+        jax.eval_shape(lambda: policy(policy.init(jax.random.key(0)), policy.carry, policy._blank())[0])  # does it fit?
+        return policy
 
     def init(self, key: Key) -> PolicyParams:
         encoded = self.encode(self._blank())
@@ -76,6 +74,7 @@ class Policy:
         """Returns the next carry and the distribution, for one observation."""
         if not isinstance(params, PolicyParams):
             raise TypeError(f"a policy's params come from problem.init(key); got {type(params).__name__}")
+        require_known_design(params)
         statistics, inputs = jax.lax.stop_gradient(params.statistics or {}), self.encode(observation)
         if self.normalize:
             inputs = jax.tree.map(lambda leaf, kept: Moments(**kept).standard(leaf), inputs, statistics["observations"])

@@ -1,7 +1,8 @@
 """The expected return of a policy, as a problem."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from regrew.core import checks, programs
 from regrew.core.devices import contract
 from regrew.core.params import PolicyParams, as_params, is_number_list
+from regrew.core.parts import Part, static
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Scalar, Tree
 from regrew.episodes import advantages, live
@@ -46,24 +48,86 @@ class Batch(NamedTuple):
     decisions: Array  # live steps a lane, on average
 
 
+class Returns(Part):
+    """How episodes become a batch. This way runs whole ones, and credits each action with the rewards that follow."""
+
+    traits: ClassVar[dict[str, bool]] = {}
+
+    def lanes(self, problem: "Episodes", size: int) -> Lanes:
+        if size * problem.clock.longest >= 2**31:
+            raise MemoryError(
+                f"{size:,} episodes of up to {problem.clock.longest:,} steps pass a batch's limit of 2³¹ steps"
+            )
+        return Lanes(size)
+
+    def start(self, problem: "Episodes", params: Params, lanes: Lanes) -> Tree:
+        return ()
+
+    def draw(
+        self, problem: "Episodes", params: Params, memory: Tree, key: Key, lanes: Lanes
+    ) -> tuple[Batch, Tree, Report]:
+        steps = problem.runner.episodes(params, lanes.keys(key))
+        steps = steps._replace(time=jnp.arange(len(steps.alive))[:, None])
+        weight, rewards = problem.clock.weight(steps.time), problem.rewards(steps)
+        ahead, memory = self.advantages(problem, memory, steps, key, lanes)
+        if problem.baseline:
+            ahead = advantages.leave_one_out(ahead, steps.alive[..., None], lanes)
+        returns, taken = (weight[..., None] * rewards).sum(0), lanes.sum(steps.alive.sum(0))
+        decisions = steps.observation, steps.action, steps.log_prob, steps.alive
+        batch = Batch(lanes, *decisions, weight, weight[..., None] * ahead, returns, taken / lanes.size)
+        return batch, memory, problem.report(params, steps, lanes, lanes.mean(returns), lanes.size, taken)
+
+    def advantages(self, problem: "Episodes", memory: Tree, steps: Steps, key: Key, lanes: Lanes) -> tuple[Array, Tree]:
+        """Returns each step's reward to go, in units of that step's weight, and the new memory."""
+        return advantages.to_go(problem.rewards(steps), problem.clock.continuation(steps.time)[..., None]), memory
+
+    def slice(self, batch: Batch, index: Array, parts: int) -> Batch:
+        lanes = batch.lanes.sliced(index, parts)
+        steps = batch._replace(lanes=None, returns=None, decisions=None)
+        steps = jax.tree.map(lambda leaf: lanes.take(leaf, 1), steps)
+        return steps._replace(lanes=lanes, returns=lanes.take(batch.returns), decisions=batch.decisions)
+
+
 class Episodes(base.BaseProblem):
-    """Made by `episodes`.
+    """Made by `episodes`. Its `env` is the simulator, and its `clock` has the `horizon` and the `discount`."""
 
-    Attributes:
-        env: The simulator.
-        clock: Its `horizon` and `discount`.
-    """
+    runner: Runner
+    entropy: Scalar | None
+    credit: Returns = Returns()
+    baseline: bool = static(True)
 
-    differentiable = False
+    @property
+    def env(self) -> envs.Simulator:
+        return self.runner.env
 
-    def __init__(self, runner: Runner, entropy: Scalar | None) -> None:
-        self.runner, self.entropy = runner, entropy
-        self.env, self.clock = runner.env, runner.clock
-        self.shardable = not runner.env.on_host
+    @property
+    def clock(self) -> Clock:
+        return self.runner.clock
+
+    @property
+    def traits(self) -> base.Traits:
+        traits = base.Traits(
+            differentiable=False,
+            shardable=not self.env.on_host,
+            steps=self.clock.certain,
+            time_limited=self.clock.horizon is not None,
+            recurrent=self.runner.policy.carry is not None,
+            restartable=self.env.restartable,
+            capacity=self.env.capacity,
+        )
+        return dataclasses.replace(traits, **self.credit.traits)
+
+    def __post_init__(self) -> None:
+        if self.traits.segmented and self.traits.recurrent:
+            raise ValueError("a recurrent policy learns from whole episodes, not segments; use rg.with_critic")
+        if self.traits.segmented and not self.traits.restartable:
+            raise ValueError(
+                "a vector environment restarts only as a whole; for segments, pass a function that makes one"
+            )
 
     def init(self, key: Key) -> PolicyParams:
         """Returns fresh weights for a linen module, or a copy of an nnx module's own."""
-        return programs.call(self, "init", self.runner.policy.init, checks.key(key))
+        return programs.call(self.runner.policy.init, checks.key(key), cpu=programs.FAST_COMPILE)
 
     def policy(self, params: PolicyParams, obs: Tree, carry: Tree = None) -> Any:
         """Returns the distribution of the action, for one observation or a batch of them.
@@ -83,37 +147,24 @@ class Episodes(base.BaseProblem):
 
         for _ in range(leaf.ndim - len(shape)):
             act = jax.vmap(act, (None, 0, 0))
-        args = as_params(params), carry, obs
-        carry, distribution = programs.call(self, "policy", act, *args) if policy.compilable else act(*args)
+        carry, distribution = act(as_params(params), carry, obs)
         return distribution if policy.carry is None else (carry, distribution)
 
-    def transitions(self, params: PolicyParams, key: Key, lanes: Lanes) -> Steps:
-        """Returns whole episodes with each step's successor. Step t counts `clock.weight(t)`."""
-        return self.runner.episodes(params, lanes.keys(key), successors=True)
-
     def lanes(self, size: int) -> Lanes:
-        if size * self.clock.longest >= 2**31:
-            raise MemoryError(
-                f"{size:,} episodes of up to {self.clock.longest:,} steps pass a batch's limit of 2³¹ steps"
-            )
-        return Lanes(size)
+        return self.credit.lanes(self, size)
+
+    def start(self, params: Params, lanes: Lanes) -> Tree:
+        return self.credit.start(self, params, lanes)
 
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Batch, Tree, Report]:
-        steps = self.runner.episodes(params, lanes.keys(key))
-        time = jnp.arange(len(steps.alive))[:, None]
-        weight, rewards = self.clock.weight(time), self.rewards(steps)
-        ahead, memory = self.advantages(memory, steps._replace(time=time), rewards, key, lanes)
-        returns, taken = (weight[..., None] * rewards).sum(0), lanes.sum(steps.alive.sum(0))
-        batch = Batch(lanes, *steps[:3], steps.alive, weight, weight[..., None] * ahead, returns, taken / lanes.size)
-        return batch, memory, self.report(params, steps, lanes, lanes.mean(returns), lanes.size, taken)
+        return self.credit.draw(self, params, memory, key, lanes)
 
-    def advantages(self, memory: Tree, steps: Steps, rewards: Array, key: Key, lanes: Lanes) -> tuple[Array, Tree]:
-        """Returns each step's reward to go less a baseline, in units of that step's weight."""
-        returns = advantages.to_go(rewards, self.clock.continuation(steps.time)[..., None])
-        return advantages.less_the_others(returns, steps.alive[..., None], lanes) if self.baseline else returns, memory
+    def slice(self, batch: Batch, index: Array, parts: int) -> Batch:
+        return self.credit.slice(batch, index, parts)
 
     def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
         policy, data = self.runner.policy, (batch.observation, batch.action)
+        weighting = dataclasses.replace(weighting, local=weighting.local or self.traits.segmented)
 
         def chance(carry: Tree, entry: tuple[Tree, Tree]) -> tuple[Tree, Array]:
             carry, distribution = policy(params, carry, entry[0])
@@ -127,7 +178,7 @@ class Episodes(base.BaseProblem):
         if self.entropy is not None and not weighting.fresh:  # at the drawing point, E ∇log π = 0
             change = jnp.zeros_like(batch.advantages).at[..., 0].set(-self.entropy * batch.weight * ratios)
         values = batch.returns + surrogate.gain(ratios, batch.advantages, change, weighting)
-        return base.terms(batch.lanes, values, ratios, batch.decisions)
+        return surrogate.terms(batch.lanes, values, ratios, batch.decisions)
 
     def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
         steps = self.runner.episodes(params, lanes.keys(key))
@@ -144,9 +195,8 @@ class Episodes(base.BaseProblem):
 
     def report(self, params: Params, steps: Steps, lanes: Lanes, returns: Array, episodes: Any, taken: Any) -> Report:
         cost = None if steps.cost is None else returns[1:].reshape(steps.cost.shape[2:])
-        report = base.drawn(returns[0], cost, episodes, taken)
         statistics = self.runner.policy.statistics(params, steps.observation, steps.alive, lanes)
-        return Report(report.metrics, report.counts, statistics=statistics)
+        return base.draw_report(returns[0], cost, episodes, taken)._replace(statistics=statistics)
 
 
 def episodes(
@@ -194,8 +244,8 @@ def episodes(
         checks.non_negative("entropy", entropy)
     simulator = _simulator(env)
     clock = Clock(simulator.horizon if horizon is None else checks.count("horizon", horizon), discount)
-    options = {"std": std, "learn_std": learn_std, "normalize": normalize, "mask": mask, "frozen": frozen}
-    return Episodes(Runner(simulator, Policy(simulator, network, carry=carry, **options), clock, cost), entropy)
+    policy = Policy.of(simulator, network, std, normalize, mask, frozen, learn_std=learn_std, carry=carry)
+    return Episodes(Runner(simulator, policy, clock, cost), entropy)
 
 
 def _simulator(env: Any) -> envs.Simulator:

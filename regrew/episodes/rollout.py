@@ -1,6 +1,5 @@
 """Running a policy in a simulator: whole episodes that stop with the last of them, or endless lanes."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,9 @@ from regrew.core import devices
 from regrew.core.checks import precise
 from regrew.core.control import anywhere, select
 from regrew.core.host import refuse_vmap
+from regrew.core.keys import RESET, TIME_LIMIT
 from regrew.core.params import PolicyParams
+from regrew.core.parts import Part, static
 from regrew.core.types import Array, Key, Tree
 from regrew.distributions.base import Distribution
 from regrew.episodes.clock import Clock
@@ -20,7 +21,6 @@ from regrew.episodes.policy import Policy
 from regrew.problems.base import as_cost
 
 _BLOCK = 20  # steps between tests of the loop's exit, each of which is a trip to the host on an accelerator
-_RESET, _LIMIT = 2**30, 2**30 + 1  # folded into keys, clear of the blocks and of a simulator's own splits
 
 
 class Cursor(NamedTuple):
@@ -48,26 +48,28 @@ class Steps(NamedTuple):
     ended: Any = None  # terminated or truncated
     time: Any = None
 
+    def without_successors(self) -> "Steps":
+        return self._replace(next_observation=None, terminated=None, ended=None, time=None)
 
-@dataclasses.dataclass(frozen=True)
-class Runner:
+
+class Runner(Part):
     env: Simulator
     policy: Policy
     clock: Clock
-    cost: Callable[..., Any] | None
+    cost: Callable[..., Any] | None = static()
 
     def begin(self, params: PolicyParams, keys: Key) -> tuple[Cursor, Steps]:
         """Starts an episode in each lane. Also returns the shapes of one step."""
-        limit = jax.vmap(self.clock.limit)(_folded(keys, _LIMIT))
+        limit = jax.vmap(self.clock.limit)(_folded(keys, TIME_LIMIT))
         carry = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(keys), *jnp.shape(leaf))), self.policy.carry)
-        cursor = Cursor(*self.env.reset_lanes(_folded(keys, _RESET)), carry, jnp.zeros_like(limit), limit, limit > 0)
+        cursor = Cursor(*self.env.reset_lanes(_folded(keys, RESET)), carry, jnp.zeros_like(limit), limit, limit > 0)
 
         def first_step() -> tuple[Cursor, Steps]:
             draws = jax.tree.map(lambda leaf: leaf[0], self._draws(params, cursor, keys, 0, 1))
             return self._advance(params, cursor, *draws)
 
         following, step = jax.eval_shape(first_step)
-        before, after = (jax.tree.map(jnp.shape, point[:2]) for point in (cursor, following))
+        before, after = (jax.tree.map(jnp.shape, (point.state, point.observation)) for point in (cursor, following))
         if before != after:
             raise ValueError(f"step must keep the shapes of reset's (state, observation), {before}; got {after}")
         # Simulators often start a float as the integer 0, so the dtypes that count are a step's.
@@ -103,7 +105,7 @@ class Runner:
         def advance(cursor: Cursor, draws: tuple[Tree, Key]) -> tuple[Cursor, Steps]:
             cursor, step = self._advance(params, cursor, *draws)
             step = select(step.alive, step, jax.tree.map(jnp.zeros_like, step))
-            return cursor, step if successors else Steps(*step[:6])
+            return cursor, step if successors else step.without_successors()
 
         def block(loop: tuple[Array, Cursor, Steps]) -> tuple[Array, Cursor, Steps]:
             index, cursor, steps = loop
@@ -112,7 +114,7 @@ class Runner:
 
         cursor, shapes = self.begin(params, keys)
         cursor = cursor if wanted is None else cursor._replace(alive=wanted)
-        shapes = shapes if successors else Steps(*shapes[:6])
+        shapes = shapes if successors else shapes.without_successors()
         empty = jax.tree.map(lambda leaf: jnp.zeros((blocks, length, *leaf.shape), leaf.dtype), shapes)
         *_, steps = jax.lax.while_loop(lambda loop: anywhere(loop[1].alive.any()), block, (jnp.int32(0), cursor, empty))
         return jax.tree.map(lambda leaf: jax.lax.stop_gradient(jax.lax.collapse(leaf, 0, 2)), steps)
@@ -152,8 +154,8 @@ class Runner:
     def _restarted(self, cursor: Cursor, keys: Key) -> Cursor:
         def restart(cursor: Cursor) -> Cursor:
             dead = ~cursor.alive
-            state, observation = self.env.restart_lanes(dead, cursor.state, cursor.observation, _folded(keys, _RESET))
-            limit = jnp.where(dead, jax.vmap(self.clock.limit)(_folded(keys, _LIMIT)), cursor.limit)
+            state, observation = self.env.restart_lanes(dead, cursor.state, cursor.observation, _folded(keys, RESET))
+            limit = jnp.where(dead, jax.vmap(self.clock.limit)(_folded(keys, TIME_LIMIT)), cursor.limit)
             following = Cursor(state, observation, cursor.carry, cursor.time * cursor.alive, limit, limit > 0)
             return _cast(following, cursor)
 

@@ -1,21 +1,20 @@
 """Long episodes, learned from in segments of a fixed length."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from regrew.core import checks
 from regrew.core.control import zeros_of
-from regrew.core.devices import contract
+from regrew.core.parts import static
 from regrew.core.reports import Report
-from regrew.core.types import Array, Key, Params, Tree
-from regrew.episodes import advantages
+from regrew.core.types import Array, Key, Params
+from regrew.episodes.critics import Critic, Linear, Stretch
 from regrew.episodes.problem import Batch, Episodes
 from regrew.episodes.rollout import Cursor, Steps
 from regrew.episodes.with_critic import Learned, Schedule, WithCritic
-from regrew.problems import base, surrogate
+from regrew.problems import base
 from regrew.problems.lanes import Lanes
 
 _NOVELTY = 0.001  # small beside a real reward, so that the critic soon forgets it
@@ -38,52 +37,46 @@ class Memory(NamedTuple):
 
 
 class Segments(WithCritic):
-    """Made by `segments`."""
+    """Stretches of `length` steps, whose lanes go on from batch to batch."""
 
-    def __init__(self, problem: Episodes, length: int, gae_lambda: Schedule, decay: Schedule, explore: bool) -> None:
-        super().__init__(problem, gae_lambda, decay)
-        if self.runner.policy.carry is not None:
-            raise ValueError("a recurrent policy learns from whole episodes, not segments; use rg.with_critic")
-        if not self.env.restartable:
-            raise ValueError(
-                "a vector environment restarts only as a whole; for segments, pass a function that makes one"
-            )
-        self.length, self.explore = checks.count("length", length), explore
+    length: int = static()
+    explore: bool = static()
+    traits: ClassVar = {"critic": True, "segmented": True}
 
-    def lanes(self, size: int) -> Lanes:
-        if size > (self.env.capacity or size):
+    def lanes(self, problem: Episodes, size: int) -> Lanes:
+        if size > (problem.env.capacity or size):
             raise ValueError(f"one environment gives one segment at a time, not {size}; pass a function that makes it")
         return Lanes(size)
 
-    def inputs(self, observation: Tree, time: Array | None = None) -> Array:
-        return super().inputs(observation, None)
+    def start(self, problem: Episodes, params: Params, lanes: Lanes) -> Memory:
+        learned, keys = super().start(problem, params, lanes), jax.random.split(jax.random.key(0), lanes.local)
+        cursor, step = zeros_of(problem.runner.begin, params, keys)  # no lane is alive, so each restarts
+        returns = jnp.zeros(problem.rewards(step).shape)
+        tally = Tally(returns[0], jnp.zeros(()), jnp.array(False))
+        return Memory(learned, base.PerLane((cursor, returns)), tally, jnp.zeros(()))
 
-    def start(self, params: Params, lanes: Lanes) -> Memory:
-        learned, keys = super().start(params, lanes), jax.random.split(jax.random.key(0), lanes.local)
-        cursor = zeros_of(lambda: self.runner.begin(params, keys)[0])  # no lane is alive, so each restarts
-        returns = jnp.zeros_like(learned.critic.weights[0])
-        tally = Tally(returns, jnp.zeros(()), jnp.array(False))
-        return Memory(learned, base.PerLane((cursor, jnp.tile(returns, (lanes.local, 1)))), tally, jnp.zeros(()))
-
-    def draw(self, params: Params, memory: Memory, key: Key, lanes: Lanes) -> tuple[Batch, Memory, Report]:
+    def draw(
+        self, problem: Episodes, params: Params, memory: Memory, key: Key, lanes: Lanes
+    ) -> tuple[Batch, Memory, Report]:
         cursor, so_far = memory.lanes.rows
-        cursor, steps = jax.lax.stop_gradient(self.runner.segment(params, cursor, lanes.keys(key), self.length))
-        rewards, weight = self.rewards(steps), self.clock.weight(steps.time)
-        tally, so_far, finished = _tallied(memory.tally, so_far, cursor, steps, weight[..., None] * rewards, lanes)
+        cursor, steps = jax.lax.stop_gradient(problem.runner.segment(params, cursor, lanes.keys(key), self.length))
+        weight = problem.clock.weight(steps.time)
+        earned = weight[..., None] * problem.rewards(steps)
+        tally, so_far, finished = _tallied(memory.tally, so_far, cursor, steps, earned, lanes)
         constant = _constant(memory, steps, lanes) if self.explore else memory.constant
-        ahead, learned = self._bootstrapped(memory.learned, steps, rewards, jnp.isfinite(constant), lanes)
+        ahead, learned = self._bootstrapped(problem, memory.learned, steps, jnp.isfinite(constant), lanes)
 
         # A segment stands for this much of an episode, which puts the gradient on J's scale.
         weight = weight * ((1 if self.explore else tally.length) / self.length)
-        returns = jnp.broadcast_to(tally.returns, so_far.shape)
-        batch = Batch(lanes, *steps[:3], None, weight, weight[..., None] * ahead, returns, jnp.float32(self.length))
-        report = self.report(params, steps, lanes, tally.returns, finished, lanes.size * self.length)
+        returns, decisions = (
+            jnp.broadcast_to(tally.returns, so_far.shape),
+            (steps.observation, steps.action, steps.log_prob),
+        )
+        batch = Batch(lanes, *decisions, None, weight, weight[..., None] * ahead, returns, jnp.float32(self.length))
+        report = problem.report(params, steps, lanes, tally.returns, finished, lanes.size * self.length)
         return batch, Memory(learned, base.PerLane((cursor, so_far)), tally, constant), report
 
-    def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
-        return super().surrogate(params, batch, dataclasses.replace(weighting, local=True))
-
-    def minibatch(self, batch: Batch, index: Array, parts: int) -> Batch:
+    def slice(self, batch: Batch, index: Array, parts: int) -> Batch:
         if self.length % parts:
             raise ValueError(f"minibatches must divide the segments' length, {self.length}; got {parts}")
         steps = batch._replace(returns=None, decisions=None)
@@ -92,27 +85,26 @@ class Segments(WithCritic):
         return part._replace(returns=batch.returns, decisions=batch.decisions / parts)
 
     def _bootstrapped(
-        self, learned: Learned, steps: Steps, rewards: Array, blind: Array, lanes: Lanes
+        self, problem: Episodes, learned: Learned, steps: Steps, blind: Array, lanes: Lanes
     ) -> tuple[Array, Learned]:
-        """Fits the critic by LSTD(λ), and returns Σ (γλ)ᵏ δ_{t+k} up to the segment's or the episode's end."""
-        gae_lambda, decay = self.settings(learned)
-        inputs, following = (jax.vmap(jax.vmap(self.inputs))(x) for x in (steps.observation, steps.next_observation))
-        critic = learned.critic.seeing(inputs, steps.alive, lanes)
+        """Fits the critic, and returns Σ (γλ)ᵏ δ_{t+k} up to the segment's or the episode's end."""
+        (gae_lambda, decay), rewards = self.settings(learned), problem.rewards(steps)
+        flat = jax.vmap(jax.vmap(lambda observation: self.inputs(problem, observation)))
+        inputs, following = flat(steps.observation), flat(steps.next_observation)
+        moments = learned.inputs.updated(inputs, steps.alive, lanes)
+        inputs, following = moments.standard(inputs), moments.standard(following)
         if self.explore:
-            novelty = (critic.inputs.standard(following) ** 2).mean(-1, keepdims=True)
+            novelty = (following**2).mean(-1, keepdims=True)
             rewards = rewards + jnp.where(blind & ~steps.terminated[..., None], _NOVELTY * novelty, 0)
-
-        # δ is linear in the critic's weights, so one pass gives the traces for the fit and for the advantages.
-        discount, features = decay * self.clock.discount, critic.features(inputs)
-        slopes = -advantages.differences(0, features, critic.features(following), discount, steps.terminated[..., None])
-        factors = jnp.where(steps.ended, 0, discount * gae_lambda)[..., None]
-        traces = advantages.to_go(jnp.concatenate([slopes, rewards], -1), factors)
-        critic, size = critic.fitted(features, traces, steps.alive, lanes), features.shape[-1]
-        ahead = _centred(traces[..., size:] - contract(traces[..., :size], critic.weights), lanes)
+        stretch = Stretch(inputs, following, rewards, steps.terminated, steps.ended)
+        ahead, critic = self.critic.bootstrap(
+            learned.critic, stretch, decay * problem.clock.discount, gae_lambda, lanes
+        )
+        ahead = _centred(ahead, lanes)
         if self.explore:
             ahead = ahead * jax.lax.rsqrt(lanes.mean((ahead[..., 0] ** 2).mean(0)) + 1e-30)
             ahead = ahead.at[..., 0].add(-_ENTROPY * _centred(steps.log_prob, lanes))
-        return ahead, Learned(critic, learned.batches + 1)
+        return ahead, Learned(moments, critic, learned.batches + 1)
 
 
 def _centred(values: Array, lanes: Lanes) -> Array:
@@ -156,6 +148,7 @@ def segments(
     gae_lambda: Schedule = 0.9,
     decay: Schedule = 0.99,
     explore: bool = False,
+    critic: Critic | None = None,
 ) -> Any:
     """Returns the same episodes, drawn `length` steps at a time: a batch size now counts lanes.
 
@@ -171,5 +164,9 @@ def segments(
         explore: Scale advantages to size 1 and add a slight pull toward entropy; and for as long as every step
             has paid the same, reward unfamiliar observations. The gradient then loses J's scale, so a
             penalty's strength loses its meaning.
+        critic: As for `with_critic`.
     """
-    return problem.rebuilt(lambda problem: Segments(problem, length, gae_lambda, decay, explore))
+    base.traits_of(problem)
+    return problem.replace(
+        credit=Segments(critic or Linear(), gae_lambda, decay, checks.count("length", length), explore)
+    )

@@ -1,85 +1,97 @@
 """Whole episodes whose baseline is a learned value function."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from regrew.core import checks
+from regrew.core import checks, keys
 from regrew.core.types import Array, Key, Params, Scalar, Tree
 from regrew.episodes import advantages, live, networks
-from regrew.episodes.critic import Critic
-from regrew.episodes.problem import Episodes
+from regrew.episodes.critics import Critic, Linear
+from regrew.episodes.moments import Moments
+from regrew.episodes.problem import Episodes, Returns
 from regrew.episodes.rollout import Steps
-from regrew.problems.base import BaseProblem
+from regrew.problems.base import BaseProblem, traits_of
 from regrew.problems.lanes import Lanes
 
 Schedule = Scalar | Callable[[Array], Scalar]
 _FITTED_STEPS = 512  # of each batch
-_CRITIC_KEY = 2**30 + 8  # clear of the lanes' indices
 
 
 class Learned(NamedTuple):
-    critic: Critic
+    inputs: Moments  # which standardize what the critic sees
+    critic: Tree
     batches: Array
 
 
-class WithCritic(Episodes):
-    """Made by `with_critic`."""
+class WithCritic(Returns):
+    """Whole episodes, with generalized advantage estimates."""
 
-    def __init__(self, problem: Episodes, gae_lambda: Schedule, decay: Schedule) -> None:
-        if not isinstance(problem, Episodes):
-            raise TypeError(f"a critic needs a problem made by rg.episodes; got {type(problem).__name__}")
-        super().__init__(problem.runner, problem.entropy)
-        self.schedules = {"gae_lambda": gae_lambda, "decay": decay}
-        for name, value in self.schedules.items():
-            if not callable(value):
+    critic: Critic
+    gae_lambda: Schedule
+    decay: Schedule
+    traits: ClassVar = {"critic": True}
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.critic, Critic):
+            raise TypeError(f"critic must be an rg.extend.Critic; got {self.critic!r}")
+        for name in ("gae_lambda", "decay"):
+            if callable(value := getattr(self, name)):
+                self._set(**{name: jax.tree_util.Partial(value)})  # a function that may stand in a pytree
+            else:
                 checks.fraction(name, value)
 
-    def start(self, params: Params, lanes: Lanes) -> Tree:
-        inputs, channels = jax.eval_shape(self.inputs, self.env.example(), 0).size, 1
-        if self.runner.cost is not None:
-            channels += jax.eval_shape(lambda: self.samples(params, jax.random.key(0), Lanes(1)).cost).size
-        return Learned(Critic.start(inputs, channels), jnp.int32(0))
+    def start(self, problem: Episodes, params: Params, lanes: Lanes) -> Tree:
+        inputs, channels = jax.eval_shape(lambda x: self.inputs(problem, x, 0), problem.env.example()).size, 1
+        if problem.runner.cost is not None:
+            channels += jax.eval_shape(lambda: problem.samples(params, jax.random.key(0), Lanes(1)).cost).size
+        return Learned(Moments.start((inputs,)), self.critic.start(inputs, channels), jnp.int32(0))
 
-    def advantages(self, memory: Learned, steps: Steps, rewards: Array, key: Key, lanes: Lanes) -> tuple[Array, Tree]:
+    def advantages(
+        self, problem: Episodes, memory: Learned, steps: Steps, key: Key, lanes: Lanes
+    ) -> tuple[Array, Tree]:
         """Returns Σ (γλ)ᵏ δ_{t+k} from the critic as it was, which then learns from this batch."""
-        critic, (gae_lambda, decay) = memory.critic, self.settings(memory)
+
+        def value(entry: tuple[Tree, Array]) -> Array:
+            return self.critic.value(memory.critic, memory.inputs.standard(self.inputs(problem, *entry)))
+
+        gae_lambda, decay = self.settings(memory)
         seen = (steps.observation, jnp.broadcast_to(steps.time, steps.alive.shape))
-        values = live.map_steps(lambda entry: critic.value(self.inputs(*entry)), seen, steps.alive)
+        values = live.map_steps(value, seen, steps.alive)
         following = jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])  # 0 after an episode's last step
-        discount = decay * self.clock.continuation(steps.time)[..., None]
-        ahead = advantages.to_go(rewards + discount * following - values, discount * gae_lambda)
+        discount = decay * problem.clock.continuation(steps.time)[..., None]
+        ahead = advantages.to_go(problem.rewards(steps) + discount * following - values, discount * gae_lambda)
 
         lengths = steps.alive.sum(0)
-        times = self._spread(jax.random.fold_in(key, _CRITIC_KEY), lengths, lanes)
+        times = _spread(jax.random.fold_in(key, keys.CRITIC), lengths, lanes, problem.clock.longest)
         *seen, targets = jax.tree.map(lambda leaf: leaf[times, jnp.arange(lanes.local)], (*seen, ahead + values))
-        inputs, weights = (
-            jax.vmap(jax.vmap(self.inputs))(*seen),
-            jnp.broadcast_to(lengths / len(times), times.shape),
-        )
-        critic = critic.seeing(inputs, weights, lanes)
-        features = critic.features(inputs)
-        critic = critic.fitted(features, jnp.concatenate([features, targets], -1), weights, lanes)
-        return advantages.less_the_others(ahead, steps.alive[..., None], lanes), Learned(critic, memory.batches + 1)
+        inputs = jax.vmap(jax.vmap(lambda *entry: self.inputs(problem, *entry)))(*seen)
+        weights = jnp.broadcast_to(lengths / len(times), times.shape)
+        moments = memory.inputs.updated(inputs, weights, lanes)
+        critic = self.critic.fit(memory.critic, moments.standard(inputs), targets, weights, lanes)
+        return ahead, Learned(moments, critic, memory.batches + 1)
 
     def settings(self, learned: Learned) -> list[Any]:
         """Returns this batch's λ and decay."""
-        return [value(learned.batches) if callable(value) else value for value in self.schedules.values()]
+        return [value(learned.batches) if callable(value) else value for value in (self.gae_lambda, self.decay)]
 
-    def inputs(self, observation: Tree, time: Array | None) -> Array:
-        inputs = networks.flat(self.runner.policy.encode(observation))
-        return inputs if time is None or self.clock.horizon is None else jnp.append(inputs, time)
-
-    def _spread(self, key: Key, lengths: Array, lanes: Lanes) -> Array:
-        """Returns (rows, lanes) times, evenly spaced along each episode."""
-        rows = min(-(-_FITTED_STEPS // lanes.size), self.clock.longest)
-        offsets = jax.vmap(jax.random.uniform)(lanes.keys(key))
-        return jnp.minimum(((jnp.arange(rows)[:, None] + offsets) * (lengths / rows)).astype(int), lengths - 1)
+    def inputs(self, problem: Episodes, observation: Tree, time: Any = None) -> Array:
+        inputs = networks.flat(problem.runner.policy.encode(observation))
+        return inputs if problem.traits.segmented or problem.clock.horizon is None else jnp.append(inputs, time)
 
 
-def with_critic(problem: BaseProblem, *, gae_lambda: Schedule = 1.0, decay: Schedule = 1.0) -> Any:
+def _spread(key: Key, lengths: Array, lanes: Lanes, longest: int) -> Array:
+    """Returns (rows, lanes) times, evenly spaced along each episode."""
+    rows = min(-(-_FITTED_STEPS // lanes.size), longest)
+    offsets = jax.vmap(jax.random.uniform)(lanes.keys(key))
+    return jnp.minimum(((jnp.arange(rows)[:, None] + offsets) * (lengths / rows)).astype(int), lengths - 1)
+
+
+def with_critic(
+    problem: BaseProblem, *, gae_lambda: Schedule = 1.0, decay: Schedule = 1.0, critic: Critic | None = None
+) -> Any:
     """Returns the same episodes with a learned value function as their baseline.
 
     The critic has seen earlier batches only, so by default the gradient stays unbiased. Both options trade
@@ -89,5 +101,7 @@ def with_critic(problem: BaseProblem, *, gae_lambda: Schedule = 1.0, decay: Sche
         problem: Made by `episodes`.
         gae_lambda: λ of generalized advantage estimation: below 1, the critic stands in for distant rewards.
         decay: A further discount on the credit that an action gets for each later reward.
+        critic: An `rg.extend.Critic`; by default one that is linear in random features.
     """
-    return problem.rebuilt(lambda problem: WithCritic(problem, gae_lambda, decay))
+    traits_of(problem)
+    return problem.replace(credit=WithCritic(critic or Linear(), gae_lambda, decay))

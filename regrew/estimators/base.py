@@ -1,6 +1,5 @@
 """What every estimator shares: the gradient of the surrogate, and its place in an optax chain."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -21,13 +20,12 @@ from regrew.problems.surrogate import FRESH, Terms, Weighting
 def configured(problem: BaseProblem, baseline: bool, top: Scalar) -> BaseProblem:
     """Applies the options that the score-function estimators share."""
     checks.require("top", top, lambda x: (x > 0) & (x <= 1), "above 0 and at most 1")
-    if checks.is_traced(top) or top < 1:
-        problem = problem.rebuilt(lambda problem: problem.risk_seeking(top))
+    problem = problem.replace(top=top) if checks.is_traced(top) or top < 1 else problem
     return problem if baseline else problem.replace(baseline=False)
 
 
 def gradient(problem: BaseProblem, params: Params, batch: Any, weighting: Weighting = FRESH) -> tuple[Params, Terms]:
-    """Returns ∇Ĵ(params; batch), and the surrogate's terms."""
+    """Returns ∇Ĵ(params; batch), and the surrogate's terms. By default, `params` is where the batch was drawn."""
 
     def reward(params: Params) -> tuple[Array, Terms]:
         terms = problem.surrogate(params, batch, weighting)
@@ -39,28 +37,48 @@ def gradient(problem: BaseProblem, params: Params, batch: Any, weighting: Weight
 def first_report(problem: BaseProblem, params: Params, memory: Tree, lanes: Lanes) -> Report:
     """Returns the report before any draw: zeros in the shapes that a draw will give."""
     report = zeros_of(lambda: problem.draw(params, memory, jax.random.key(0), lanes)[2])
-    return dataclasses.replace(report, status=jnp.int32(Status.OK))
+    return report._replace(status=jnp.int32(Status.OK))
 
 
-def checked(report: Report, ascent: Params) -> Report:
+def with_status(report: Report, ascent: Params) -> Report:
     """Marks the report if the gradient or the reward is not finite: a prox or a clip could hide that."""
     finite = everywhere(jnp.isfinite, (ascent, report.metrics["reward"]))
-    return dataclasses.replace(report, status=jnp.where(finite, Status.OK, Status.NOT_FINITE).astype(jnp.int32))
+    return report._replace(status=jnp.where(finite, Status.OK, Status.NOT_FINITE).astype(jnp.int32))
 
 
 def loss_gradient(updates: Tree, ascent: Params) -> Params:
     """Returns updates − ∇J."""
-    return jax.tree.map(jnp.negative, ascent) if updates is None else optax.tree.sub(as_params(updates), ascent)
+    return jax.tree.map(jnp.negative, ascent) if updates is None else optax.tree.sub(updates, ascent)
+
+
+def sampling(init: Callable[[Params], Tree], advance: Callable[..., tuple[Tree, Tree]], *, estimates: bool) -> Method:
+    """Makes a transform from `advance(updates, state, params, key) -> (updates, state)`.
+
+    It `estimates` if what it gives is a gradient; otherwise it is a whole method, and gives moves.
+    """
+
+    def update(updates: Tree, state: Tree, params: Params = None, **extra: Any) -> tuple[Tree, Tree]:
+        updates = as_params(updates)
+        key, notes = chain.claim_key(updates, extra)
+        if params is None:
+            raise TypeError("an estimator samples at the parameters: update(updates, state, params, key=key)")
+        updates, state = programs.call(advance, updates, state, as_params(params), key, owner=advance)
+        notes.emit(updates if estimates else None)
+        return updates, state
+
+    return Method(lambda params: programs.call(init, as_params(params), cpu=programs.FAST_COMPILE), update)  # pyright: ignore
 
 
 def estimator(init: Callable[[Params], Tree], estimate: Callable[[Tree, Params, Key], tuple[Params, Tree]]) -> Method:
-    """Makes a transform from `estimate(state, params, key) -> (∇J, state)`."""
+    """Makes an optax transform that adds −∇J to its incoming updates.
 
-    def update(updates: Tree, state: Tree, params: Params = None, *, key: Any = None, **_: Any) -> tuple[Tree, Tree]:
-        own, position = chain.claim_key(updates, key)
-        if params is None:
-            raise TypeError("an estimator samples at the parameters: update(updates, state, params, key=key)")
-        ascent, state = programs.call(estimate, "update", estimate, state, as_params(params), own)
-        return chain.emit(loss_gradient(updates, ascent), key, position), state
+    Args:
+        init: `(params) -> state`. A `Report` anywhere in the state reaches the history.
+        estimate: `(state, params, key) -> (∇J, state)`.
+    """
 
-    return optax.GradientTransformationExtraArgs(lambda params: init(as_params(params)), update)  # pyright: ignore
+    def advance(updates: Tree, state: Tree, params: Params, key: Key) -> tuple[Params, Tree]:
+        ascent, state = estimate(state, params, key)
+        return loss_gradient(updates, ascent), state
+
+    return sampling(init, advance, estimates=True)

@@ -12,6 +12,7 @@ from regrew.core import reports
 from regrew.core.control import select
 from regrew.core.params import as_params, trained
 from regrew.core.reports import Report
+from regrew.core.settings import recorded
 from regrew.core.types import Array, Method, Params, Scalar, Tree
 
 _MOMENTUM_STEPS = 2.5  # an optimizer's momentum alone makes windows of n steps agree by about this over n
@@ -34,6 +35,7 @@ class State(NamedTuple):
     report: Report
 
 
+@recorded
 def paced(
     make: Callable[[Scalar], Method],
     rate: float,
@@ -52,7 +54,8 @@ def paced(
     def init(params: Params) -> State:
         point, first = trained(as_params(params)), jnp.float32(rate)
         window = None if ceiling else Window(jnp.int32(0), jax.tree.map(jnp.copy, point), optax.tree.zeros_like(point))
-        return State(make(rate).init(params), jnp.int32(0), first, window, first, Report({"learning_rate": first}))
+        report = Report({"learning_rate": first.copy()})  # each array its own, so that the state can be donated
+        return State(make(rate).init(params), jnp.int32(0), first, window, first.copy(), report)
 
     def update(updates: Tree, state: State, params: Params = None, **extra: Any) -> tuple[Tree, State]:
         updates, inner = make(state.rate).update(updates, state.inner, params, **extra)
@@ -81,8 +84,8 @@ def _compared(state: State, point: Params) -> State:
     agreement = _cosine(move, previous) - 1 / 6 - _MOMENTUM_STEPS / length
     factor = ((first + length) / jnp.maximum(first, length)) ** (3 * agreement)
     ceiling = (jnp.minimum(state.ceiling, 2 * state.rate) * factor).astype(jnp.float32)
-    ended = state._replace(window=Window(state.taken, point, move), ceiling=ceiling)
-    window, ceiling = select(state.taken == first + length, ended[3:5], state[3:5])
+    ended = Window(state.taken, point, move), ceiling
+    window, ceiling = select(state.taken == first + length, ended, (state.window, state.ceiling))
     return state._replace(window=window, ceiling=ceiling)
 
 

@@ -7,14 +7,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core.control import select
+from regrew.core import keys
+from regrew.core.control import branch, select
+from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar
-from regrew.estimators.recursive import Recursion, State, by_coin, own_key, recursive
-from regrew.problems.base import BaseProblem, checked
+from regrew.estimators.recursive import Recursion, State, by_coin, recursive
+from regrew.problems.base import BaseProblem, lanes_of
 
 _MOST_PARTS = 8
 
 
+@recorded
 def page(
     problem: BaseProblem,
     batch_size: int,
@@ -39,7 +42,7 @@ def page(
     The history gains "refreshed" and "effective_fraction", the weights' effective sample size over their number.
     """
     if small_batch_size is None and refresh_probability is None:
-        size = checked(problem, "batch_size", batch_size).size
+        size = lanes_of(problem, batch_size).size
         part = min(size, max(2, math.ceil(math.sqrt(size) / 2), size // 128))
         return _steered(Recursion.of("page", problem, batch_size, part, baseline, top))
     recursion = Recursion.of("page", problem, batch_size, small_batch_size, baseline, top)
@@ -71,13 +74,14 @@ def _steered(recursion: Recursion) -> Method:
     def correct(state: State, params: Params, key: Key, parts: Array, length: Array) -> State:
         def add_part(loop: tuple[State, Params, Array], index: Array) -> tuple[State, Params, Array]:
             state, sums, squares = loop
-            new, old, state = recursion.gradients(state, params, jax.random.fold_in(own_key(key, 1), index))
+            new, old, state = recursion.gradients(state, params, jax.random.fold_in(stream, index))
             both = (new, optax.tree.sub(new, old))
             return state, optax.tree.add(sums, both), squares + jnp.stack([_square(tree) for tree in both])
 
         def maybe_add(loop: tuple[State, Params, Array], index: Array) -> tuple[tuple[State, Params, Array], None]:
             return jax.lax.cond(index < parts, add_part, lambda loop, _: loop, loop, index), None
 
+        stream = jax.random.fold_in(key, keys.CORRECTION)
         start = (state, optax.tree.zeros_like((params, params)), jnp.zeros(2, jnp.float32))
         (state, sums, squares), _ = jax.lax.scan(maybe_add, start, jnp.arange(_MOST_PARTS))
         plain, correction = jnp.maximum(squares - jnp.stack([_square(tree) for tree in sums]) / parts, 0)
@@ -105,12 +109,12 @@ def _steered(recursion: Recursion) -> Method:
         parts = jnp.clip(jnp.ceil(large * jnp.sqrt(ratio) / part), 2, _MOST_PARTS)
         affordable = (state.plan.error / allowed + ratio * large / (parts * part) <= 1) & (3 * parts * part <= large)
         attempt = (state.taken > 0) & affordable & (state.plan.spent < budget)
-        state = jax.lax.cond(attempt, correct, lambda state, *_: state, state, params, key, parts, length)
+        state = branch(attempt, correct, lambda state, *_: state, state, params, key, parts, length)
         refresh = ~attempt | (state.plan.error > 2 * _allowance(state.plan, length))
-        # Without corrections nothing is measured, so the fear of them must fade.
+        # Decay the variance estimate while only refreshing, so that corrections are tried again.
         roughness, zero = state.plan.roughness * jnp.where(state.plan.spent > 0, 1, 0.9), jnp.float32(0)
         fresh = Plan(roughness, zero, zero, state.plan.noise, gearing)
-        state = jax.lax.cond(refresh, recursion.refreshed, lambda state, *_: state, state, params, key)
+        state = branch(refresh, recursion.refreshed, lambda state, *_: state, state, params, key)
         return state._replace(plan=select(refresh, fresh, state.plan))
 
     return recursive(init, advance)

@@ -3,6 +3,7 @@
 Each is the plain estimator on a problem with another surrogate, so sharding and constraints apply as they are.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,14 +14,21 @@ import optax
 from regrew.core import checks
 from regrew.core.params import statistics_of, trained, with_statistics
 from regrew.core.reports import Count, Report
+from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
 from regrew.estimators.score_function import score_function
 from regrew.problems import base
 from regrew.problems.lanes import Lanes
-from regrew.problems.surrogate import Terms, Weighting
+from regrew.problems.surrogate import Terms, Weighting, terms
 
 
-class _Pathwise(base.Wrapper):
+class _WithoutLogProb(base.Wrapper):
+    @property
+    def traits(self) -> base.Traits:
+        return dataclasses.replace(self.problem.traits, score_term=True)
+
+
+class _Pathwise(_WithoutLogProb):
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Any, Tree, Report]:
         return (lanes, key), *self.problem.draw(params, memory, key, lanes)[1:]
 
@@ -31,18 +39,18 @@ class _Pathwise(base.Wrapper):
         if samples.log_prob is not None and not any(floats):
             raise ValueError("pathwise cannot differentiate a sampler of integers; use score_function")
         values = base.channels(samples.reward, samples.cost)
-        return base.unweighted(lanes, values.mean(1) if values.ndim > 2 else values)
+        return terms(lanes, values.mean(1) if values.ndim > 2 else values)
 
 
+@recorded
 def pathwise(problem: base.BaseProblem, batch_size: int) -> Method:
     """Estimates ∇J = E ∇R_θ(sample(θ, key)), unbiased where the sampler and the reward are continuous in θ."""
-    base.checked(problem, "batch_size", batch_size)
-    if not problem.differentiable:
+    if not base.traits_of(problem).differentiable:
         raise ValueError(
             "pathwise cannot differentiate through a simulator's loop or a Python score; use score_function "
             "or zeroth_order"
         )
-    return score_function(problem.rebuilt(_Pathwise), batch_size)
+    return score_function(problem.wrap(_Pathwise), batch_size)
 
 
 class _Pairs(NamedTuple):
@@ -53,12 +61,10 @@ class _Pairs(NamedTuple):
     slopes: Array
 
 
-class _Smoothed(base.Wrapper):
+class _Smoothed(_WithoutLogProb):
     """A lane is a pair of samples, at θ ± σu with the same key. The surrogate is the plane through them."""
 
-    def __init__(self, problem: base.BaseProblem, smoothing: Any) -> None:
-        super().__init__(problem)
-        self.smoothing = smoothing
+    smoothing: Any
 
     def lanes(self, size: int) -> Lanes:
         return Lanes(size)
@@ -90,9 +96,10 @@ class _Smoothed(base.Wrapper):
 
     def surrogate(self, params: Params, batch: _Pairs, weighting: Weighting) -> Terms:
         along = jax.vmap(optax.tree.vdot, (0, None))(batch.directions, optax.tree.sub(trained(params), batch.centre))
-        return base.unweighted(batch.lanes, batch.values + jnp.expand_dims(along, 1) * batch.slopes)
+        return terms(batch.lanes, batch.values + jnp.expand_dims(along, 1) * batch.slopes)
 
 
+@recorded
 def zeroth_order(
     problem: base.BaseProblem, batch_size: int, smoothing: Scalar | Callable[[Array], Scalar] = 0.1
 ) -> Method:
@@ -104,5 +111,5 @@ def zeroth_order(
     pairs = -(-checks.count("batch_size", batch_size, least=2) // 2)
     if not callable(smoothing):
         checks.positive("smoothing", smoothing)
-    base.checked(problem, "batch_size", batch_size)
-    return score_function(problem.rebuilt(lambda problem: _Smoothed(problem, smoothing)), pairs)
+    base.traits_of(problem)
+    return score_function(problem.wrap(lambda problem: _Smoothed(problem, smoothing)), pairs)

@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import checks
-from regrew.core.control import one_by_one, select
-from regrew.core.reports import Report, find
+from regrew.core import checks, keys
+from regrew.core.control import branch, one_by_one, select
+from regrew.core.reports import Report
+from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
 from regrew.estimators import base
-from regrew.problems.base import BaseProblem, PerLane, checked
-from regrew.problems.evaluation import require_score_term
+from regrew.problems.base import BaseProblem, lanes_of
 from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import EXACT, effective_fraction
 
@@ -46,20 +46,19 @@ class Recursion:
     def of(
         name: str, problem: BaseProblem, batch_size: int, small_batch_size: int | None, baseline: bool, top: Scalar
     ) -> "Recursion":
-        large = checked(problem, "batch_size", batch_size)
-        require_score_term(problem, name)
+        large = lanes_of(problem, batch_size, score_term_for=name)
+        if problem.traits.segmented:
+            raise ValueError("a correction weighs whole samples, so it cannot use segments; use score_function")
         small_batch_size = math.ceil(math.sqrt(large.size)) if small_batch_size is None else small_batch_size
-        small = checked(problem, "small_batch_size", small_batch_size)
+        small = lanes_of(problem, small_batch_size, "small_batch_size")
         if small.size > large.size:
             raise ValueError(f"small_batch_size must be at most batch_size, {large.size}; got {small.size}")
         return Recursion(base.configured(problem, baseline, top), large, small)
 
     def init(self, params: Params) -> State:
         memory = self.problem.start(params, self.large)
-        if find(PerLane, memory):
-            raise ValueError("a correction weighs whole samples, so it cannot use segments; use score_function")
         report = _health(base.first_report(self.problem, params, memory, self.large), False, 1.0)
-        return State(jnp.int32(0), jax.tree.map(jnp.copy, params), optax.tree.zeros_like(params), memory, report)
+        return State(jnp.int32(0), params, optax.tree.zeros_like(params), memory, report)
 
     def refreshed(self, state: State, params: Params, key: Key) -> State:
         batch, memory, report = self.problem.draw(params, state.memory, key, self.large)
@@ -71,11 +70,8 @@ class Recursion:
         batch, memory, report = self.problem.draw(params, state.memory, key, self.small)
         new, _ = base.gradient(self.problem, params, batch)
         old, terms = base.gradient(self.problem, state.point, batch, EXACT)
-        return (
-            new,
-            old,
-            _after(state, memory, _health(report, False, effective_fraction(terms.log_weight, self.small.size))),
-        )
+        report = _health(report, False, effective_fraction(terms.log_weight, self.small.size))
+        return new, old, _after(state, memory, report)
 
     def corrected(self, state: State, params: Params, key: Key) -> State:
         new, old, state = self.gradients(state, params, key)
@@ -84,7 +80,7 @@ class Recursion:
     def corrected_by_hessian(self, state: State, params: Params, key: Key) -> State:
         """∇J(θ⁺) − ∇J(θ) is the mean of ∇²J·(θ⁺ − θ) along the way, so sample at a random point of it."""
         move = optax.tree.sub(params, state.point)
-        point = optax.tree.add_scale(state.point, jax.random.uniform(own_key(key, 1)), move)
+        point = optax.tree.add_scale(state.point, jax.random.uniform(jax.random.fold_in(key, keys.CORRECTION)), move)
         point = optax.tree.cast_like(point, params)
         batch, memory, report = self.problem.draw(point, state.memory, key, self.small)
         _, change = jax.jvp(lambda point: base.gradient(self.problem, point, batch, EXACT)[0], (point,), (move,))
@@ -93,20 +89,24 @@ class Recursion:
         )
 
 
-def own_key(key: Key, purpose: int = 0) -> Key:
-    """Returns a key apart from those of the samples, which fold their index into `key`."""
-    return jax.random.fold_in(key, 2**30 + purpose)
-
-
 def recursive(init: Callable[[Params], State], advance: Callable[[State, Params, Key], State]) -> Method:
     """Makes an estimator of `advance`, whose branches stay branches in a sweep."""
 
     def estimate(state: State, params: Params, key: Key) -> tuple[Params, State]:
         state = one_by_one(lambda: advance(state, params, key))
-        report = base.checked(state.report, state.estimate)
+        report = base.with_status(state.report, state.estimate)
         return state.estimate, state._replace(taken=state.taken + 1, point=params, report=report)
 
     return base.estimator(init, estimate)
+
+
+def refreshing(recursion: Recursion, due: Callable[[State, Key], Array], correct: Callable[..., State]) -> Method:
+    """Makes an estimator that refreshes when that is `due`, and otherwise corrects."""
+
+    def advance(state: State, params: Params, key: Key) -> State:
+        return branch(due(state, key), recursion.refreshed, correct, state, params, key)
+
+    return recursive(recursion.init, advance)
 
 
 def by_coin(recursion: Recursion, probability: Scalar | None, correct: Callable[..., State]) -> Method:
@@ -114,13 +114,13 @@ def by_coin(recursion: Recursion, probability: Scalar | None, correct: Callable[
         probability = recursion.small.size / (recursion.large.size + recursion.small.size)
     checks.fraction("refresh_probability", probability)
 
-    def advance(state: State, params: Params, key: Key) -> State:
-        refresh = (state.taken == 0) | (jax.random.uniform(own_key(key)) < probability)
-        return jax.lax.cond(refresh, recursion.refreshed, correct, state, params, key)
+    def due(state: State, key: Key) -> Array:
+        return (state.taken == 0) | (jax.random.uniform(jax.random.fold_in(key, keys.REFRESH)) < probability)
 
-    return recursive(recursion.init, advance)
+    return refreshing(recursion, due, correct)
 
 
+@recorded
 def hessian_aided(
     problem: BaseProblem,
     batch_size: int,
@@ -135,6 +135,7 @@ def hessian_aided(
     return by_coin(recursion, refresh_probability, recursion.corrected_by_hessian)
 
 
+@recorded
 def srvr_pg(
     problem: BaseProblem,
     batch_size: int,
@@ -147,12 +148,10 @@ def srvr_pg(
     """SRVR-PG: refresh every `period` steps (batch_size / small_batch_size by default), and correct between."""
     recursion = Recursion.of("srvr_pg", problem, batch_size, small_batch_size, baseline, top)
     due = _every(recursion, period)
-    return recursive(
-        recursion.init,
-        lambda state, *args: jax.lax.cond(due(state), recursion.refreshed, recursion.corrected, state, *args),
-    )
+    return refreshing(recursion, lambda state, key: due(state), recursion.corrected)
 
 
+@recorded
 def svrpg(
     problem: BaseProblem,
     batch_size: int,
@@ -172,12 +171,13 @@ def svrpg(
 
     def advance(state: State, params: Params, key: Key) -> State:
         state = state._replace(point=state.plan[0], estimate=state.plan[1])
-        state = jax.lax.cond(due(state), recursion.refreshed, recursion.corrected, state, params, key)
+        state = branch(due(state), recursion.refreshed, recursion.corrected, state, params, key)
         return state._replace(plan=select(due(state), (params, state.estimate), state.plan))
 
     return recursive(init, advance)
 
 
+@recorded
 def storm(
     problem: BaseProblem,
     batch_size: int,
@@ -200,10 +200,7 @@ def storm(
         estimate = optax.tree.add_scale(new, 1 - forgetting, optax.tree.sub(state.estimate, old))
         return state._replace(estimate=optax.tree.cast_like(estimate, new))
 
-    return recursive(
-        recursion.init,
-        lambda state, *args: jax.lax.cond(state.taken == 0, recursion.refreshed, corrected, state, *args),
-    )
+    return refreshing(recursion, lambda state, key: state.taken == 0, corrected)
 
 
 def _every(recursion: Recursion, period: int | None) -> Callable[[State], Array]:
@@ -216,6 +213,4 @@ def _health(report: Report, refreshed: bool, effective: Any) -> Report:
 
 
 def _after(state: State, memory: Tree, report: Report) -> State:
-    return state._replace(
-        memory=memory, report=dataclasses.replace(report.after(state.report), status=state.report.status)
-    )
+    return state._replace(memory=memory, report=report.after(state.report)._replace(status=state.report.status))

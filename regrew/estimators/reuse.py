@@ -1,5 +1,6 @@
 """Several optimizer steps on one batch, within a trust region."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import chain, checks
+from regrew.core import chain, checks, keys
 from regrew.core.control import anywhere
-from regrew.core.params import as_params
 from regrew.core.reports import Report
-from regrew.core.types import Array, Method, Params, Scalar, Tree
+from regrew.core.settings import recorded
+from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
 from regrew.estimators import base
-from regrew.problems.base import BaseProblem, checked
-from regrew.problems.evaluation import require_score_term
+from regrew.problems.base import BaseProblem, lanes_of
 from regrew.problems.surrogate import FRESH, Weighting
 
 
@@ -22,8 +22,10 @@ class State(NamedTuple):
     memory: Tree
     optimizer: Tree
     report: Report
+    estimator: Tree = None
 
 
+@recorded
 def reuse(
     problem: BaseProblem,
     batch_size: int,
@@ -33,6 +35,7 @@ def reuse(
     minibatches: int = 1,
     clip: Scalar | None = None,
     radius: Scalar | Callable[[Params], Scalar] | None = None,
+    estimator: Callable[[BaseProblem, int], Method] | None = None,
 ) -> Method:
     """Draws one batch and takes `steps` steps of `optimizer` on its surrogate: a whole method.
 
@@ -45,49 +48,68 @@ def reuse(
         batch_size: Samples, or lanes of segments.
         optimizer: A transform that needs only gradients, such as `rg.proximal(...)` or `optax.adam(...)`.
         steps: Steps for each batch.
-        minibatches: The parts that segments are split into, one for each step in turn.
+        minibatches: The parts that a batch is split into, one for each step in turn.
         clip: Give no credit for moving a probability ratio further than this from 1, as PPO does.
         radius: A trust region: the whole move is shortened until its divergence is at most this. It may
             be a function of the parameters.
+        estimator: Such as `rg.page`. `estimator(problem, batch_size)` then gives the gradient at the drawing point,
+            and the batch, now of only √batch_size samples for each minibatch, how it changes along the steps.
     """
-    lanes = checked(problem, "batch_size", batch_size)
-    require_score_term(problem, "reuse")
+    lanes = lanes_of(problem, batch_size, score_term_for="reuse")
     steps, minibatches = checks.count("steps", steps), checks.count("minibatches", minibatches)
     for name, value in {"clip": clip, "radius": radius}.items():
         if value is not None and not callable(value):
             checks.positive(name, value)
     inner, weighting = optax.with_extra_args_support(optimizer), Weighting(local=True, clip=clip)
+    anchor = estimator and estimator(problem, batch_size)
+    if anchor is not None:
+        lanes = problem.lanes(min(max(math.ceil(math.sqrt(lanes.size)), 2) * minibatches, lanes.size))
+
+    def own(report: Report) -> Report:
+        """The rewards of several reports add, so with an estimator, only its own is kept."""
+        return report if anchor is None else report._replace(metrics={"divergence": report.metrics["divergence"]})
 
     def init(params: Params) -> State:
-        params = as_params(params)
         memory = problem.start(params, lanes)
         report = base.first_report(problem, params, memory, lanes).with_metrics(divergence=jnp.float32(0))
-        return State(memory, inner.init(params), report)
+        return State(memory, inner.init(problem.separate(params)[0]), own(report), anchor and anchor.init(params))
 
-    def update(updates: Tree, state: State, params: Params = None, *, key: Any = None, **_: Any) -> tuple[Tree, State]:
-        params, key = as_params(params), chain.claim_key(updates, key)[0]
+    def advance(updates: Tree, state: State, params: Params, key: Key) -> tuple[Tree, State]:
+        if anchor is not None:
+            updates, estimated = anchor.update(updates, state.estimator, params, key=key, notes=chain.Notes())  # pyright: ignore
+            state, key = state._replace(estimator=estimated), jax.random.fold_in(key, keys.REUSE)
         batch, memory, report = problem.draw(params, state.memory, key, lanes)
+        start, whole = problem.separate(params)
 
-        def descend(loop: tuple[Params, Tree], index: Array) -> tuple[tuple[Params, Tree], None]:
-            part = batch if minibatches == 1 else problem.minibatch(batch, index % minibatches, minibatches)
-            ascent, _ = base.gradient(problem, loop[0], part, FRESH if steps == 1 else weighting)
-            moves, optimizer = inner.update(base.loss_gradient(updates, ascent), loop[1], loop[0])
-            return (optax.apply_updates(loop[0], moves), optimizer), None
+        def descend(loop: tuple[Params, Tree], index: Array) -> tuple[tuple[Params, Tree], Array]:
+            point, optimizer = loop
+            part = batch if minibatches == 1 else problem.slice(batch, index % minibatches, minibatches)
+            ascent, _ = base.gradient(problem, whole(point), part, FRESH if steps == minibatches == 1 else weighting)
+            if anchor is not None:
+                ascent = optax.tree.sub(ascent, base.gradient(problem, params, part, weighting)[0])
+            notes = chain.Notes(drawn=1)
+            descent = notes.emit(problem.separate(base.loss_gradient(updates, ascent))[0])
+            moves, optimizer = inner.update(descent, optimizer, point, notes=notes)
+            return (optax.apply_updates(point, moves), optimizer), base.with_status(report, ascent).status  # pyright: ignore
 
-        def divergence(move: Params) -> Array:
-            terms = problem.surrogate(optax.apply_updates(params, move), batch, weighting)
-            return terms.divergence.sum().astype(jnp.float32)
+        def divergence(scale: Array) -> Array:
+            point = optax.apply_updates(start, _scaled(scale, jax.lax.stop_gradient(move)))
+            return problem.surrogate(whole(point), batch, weighting).divergence.sum().astype(jnp.float32)
 
-        target, optimizer = jax.lax.scan(descend, (params, state.optimizer), jnp.arange(steps))[0]
-        move = jax.tree.map(_short_of, target, params)
-        proposed, scale = _within(
-            radius(params) if callable(radius) else radius,
-            lambda scale: divergence(_scaled(scale, jax.lax.stop_gradient(move))),
-        )
-        report = base.checked(report.with_metrics(divergence=proposed), ())
-        return _scaled(scale, move), State(memory, optimizer, report.after(state.report))
+        (target, optimizer), statuses = jax.lax.scan(descend, (start, state.optimizer), jnp.arange(steps))
+        move = jax.tree.map(_short_of, target, start)
+        proposed, scale = _within(radius(start) if callable(radius) else radius, divergence)
+        report = own(report.with_metrics(divergence=proposed)._replace(status=statuses.max())).after(state.report)
+        return whole(_scaled(scale, move)), State(memory, optimizer, report, state.estimator)
 
-    return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore
+    return base.sampling(init, advance, estimates=False)
+
+
+class _Search(NamedTuple):
+    tries: Array
+    proposed: Array
+    scale: Array
+    inside: Array
 
 
 def _within(radius: Scalar | None, divergence: Any) -> tuple[Array, Array]:
@@ -95,21 +117,15 @@ def _within(radius: Scalar | None, divergence: Any) -> tuple[Array, Array]:
     if radius is None:
         return divergence(1.0), jnp.float32(1)
 
-    def shorten(loop: tuple[Array, ...]) -> tuple[Array, ...]:
-        tries, proposed, scale, _ = loop
-        found = jax.lax.stop_gradient(divergence(scale))
+    def shorten(last: _Search) -> _Search:
+        found = jax.lax.stop_gradient(divergence(last.scale))
         factor = jnp.fmax(0.9 * jnp.sqrt(radius / found), 0.1).astype(jnp.float32)  # KL is nearly quadratic
-        inside = found <= radius
-        return (
-            tries + 1,
-            jnp.where(tries == 0, found, proposed),
-            jnp.where(inside, scale, scale * factor),
-            inside,
-        )
+        scale = jnp.where(found <= radius, last.scale, last.scale * factor)
+        return _Search(last.tries + 1, jnp.where(last.tries == 0, found, last.proposed), scale, found <= radius)
 
-    start = (jnp.int32(0), jnp.float32(0), jnp.float32(1), jnp.array(False))
-    _, proposed, scale, _ = jax.lax.while_loop(lambda loop: anywhere(~loop[3]) & (loop[0] < 30), shorten, start)
-    return proposed, scale
+    start = _Search(jnp.int32(0), jnp.float32(0), jnp.float32(1), jnp.array(False))
+    end = jax.lax.while_loop(lambda last: anywhere(~last.inside) & (last.tries < 30), shorten, start)
+    return end.proposed, end.scale
 
 
 def _scaled(scale: Any, move: Params) -> Params:

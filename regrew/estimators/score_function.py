@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from regrew.core.reports import Report
+from regrew.core.settings import recorded
 from regrew.core.types import Key, Method, Params, Scalar, Tree
 from regrew.estimators import base
-from regrew.problems.base import BaseProblem, checked
-from regrew.problems.evaluation import require_score_term
+from regrew.problems.base import BaseProblem, lanes_of
 
 
 class State(NamedTuple):
@@ -14,6 +14,7 @@ class State(NamedTuple):
     report: Report
 
 
+@recorded
 def score_function(problem: BaseProblem, batch_size: int, *, baseline: bool = True, top: Scalar = 1) -> Method:
     """Estimates ∇J = E[R ∇log π + ∇R] without bias, from `batch_size` fresh samples a step.
 
@@ -23,8 +24,7 @@ def score_function(problem: BaseProblem, batch_size: int, *, baseline: bool = Tr
     With `top` below 1 it seeks risk: J is the mean of that best share of the rewards. The batch's own quantile
     stands for the true one, a bias that vanishes as the batch grows.
     """
-    lanes = checked(problem, "batch_size", batch_size)
-    require_score_term(problem, "score_function")
+    lanes = lanes_of(problem, batch_size, score_term_for="score_function")
     problem = base.configured(problem, baseline, top)
 
     def init(params: Params) -> State:
@@ -36,6 +36,6 @@ def score_function(problem: BaseProblem, batch_size: int, *, baseline: bool = Tr
         ascent, terms = base.gradient(problem, params, batch)
         if terms.reward is not None:
             report = report.with_metrics(reward=terms.reward.sum())
-        return ascent, State(memory, base.checked(report, ascent).after(state.report))
+        return ascent, State(memory, base.with_status(report, ascent).after(state.report))
 
     return base.estimator(init, estimate)

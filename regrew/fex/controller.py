@@ -1,6 +1,7 @@
 """The policy over trees, and the cache of their scores."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from regrew.core import programs
 from regrew.core.types import Array, Key, Method
 from regrew.distributions import Categorical
 from regrew.fex.fitting import Candidate, Effort, Fitter
@@ -46,7 +48,8 @@ class Controller:
 
         self.method = method(Problem(sample, lambda logits, x: policy(logits).log_prob(x), score=host(self._scores)))
         logits = jnp.zeros(allowed.shape)
-        self._uniform = self._position = logits, jax.jit(self.method.init)(logits)
+        self._uniform = self._position = logits, programs.call(self.method.init, logits)
+        self._step = None
 
     def round(self, key: Key) -> bool:
         """Takes one step, and says whether anything is left to try.
@@ -54,10 +57,11 @@ class Controller:
         A callback must not wait for another compiled program. So the step first runs only to learn which trees
         it draws, and runs again once they are in the cache.
         """
+        self._step = self._step or programs.compiled(functools.partial(step, self.method), *self._position, key)
         drawn = fitted = 0
         while True:
             self._asked.clear()
-            logits, state, _ = step(self.method, self._position[0], self._position[1], key)
+            logits, state, _ = jax.block_until_ready(self._step(*self._position, key))
             asked = self._asked if not drawn else [tree for tree in self._asked if tree not in self.cache]
             if not asked:
                 break

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import devices, programs
-from regrew.core.control import hoist, select
+from regrew.core.control import select
 from regrew.core.devices import full_precision
 from regrew.core.types import Array, Key
 from regrew.fex.losses import Loss
@@ -98,7 +98,7 @@ class Fitter:
         blank = Candidate((ZERO,) * len(space.options), np.zeros(space.size), np.zeros(space.size, bool))
         example = key, *self._arguments([blank], Effort(0, 0, range(1)))
         with full_precision():  # for the products in the user's loss
-            self.program = functools.partial(programs.build(*hoist(fit, *example), *example), key)
+            self.program = functools.partial(programs.compiled(fit, *example), key)
         inputs = self.random.uniform(-1, 1, (64, space.dimension)) if loss.inputs is None else loss.inputs
         features = jax.jit(lambda x: [operator.function(x) for operator in space.unary])(inputs.astype(self.dtype))
         self.features = np.asarray(features, float)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
-from regrew.core.control import equations
+from regrew.core.closures import hoist
 from regrew.core.devices import contract, full_precision
 from regrew.core.types import Array, Key
 from regrew.problems.data import Rows
@@ -111,8 +111,7 @@ def _vector(residuals: Any) -> Array:
 def _linearized(function: Callable[[Array], tuple[Array, Any]], point: Array) -> tuple[Array, Array, Any]:
     """Returns a value, its transposed Jacobian and the extras. Large tangents go a few at a time."""
     value, along, extras = jax.linearize(function, point, has_aux=True)
-    traced = jax.make_jaxpr(along)(point).jaxpr
-    largest = max((result.aval.size for equation in equations(traced) for result in equation.outvars), default=1)  # pyright: ignore
+    largest = max([point.itemsize, *hoist(along, point).trace.sizes()]) // point.itemsize
     chunks = min(-(-point.size * largest // _CHUNK), point.size)
     basis = jnp.eye(chunks * -(-point.size // chunks), point.size, dtype=point.dtype)
     if chunks == 1:
@@ -157,7 +156,7 @@ def regression(x: Any, y: Any) -> LeastSquares:
         y: (rows,).
     """
     names = list(x.keys()) if hasattr(x, "keys") else None
-    inputs, outputs = Rows(x, "x").columns, Rows(np.asarray(y), "y").columns
+    inputs, outputs = Rows.of(x, "x").columns, Rows.of(np.asarray(y), "y").columns
     inputs = np.asarray(inputs if names is None else np.column_stack([inputs[name] for name in names]), float)
     inputs, outputs = inputs[:, None] if inputs.ndim == 1 else inputs, np.asarray(outputs, float)
     if inputs.ndim != 2 or outputs.shape not in ((len(inputs),), (len(inputs), 1)):

@@ -1,22 +1,17 @@
 """What the methods for the stable point share: deploy a model, draw its data, and hold that data still."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import optax
 
-from regrew.core import chain, checks
+from regrew.core import checks
 from regrew.core.control import select
-from regrew.core.params import as_params
 from regrew.core.reports import Count, Report
 from regrew.core.types import Array, Key, Method, Params, Tree
 from regrew.estimators import base
-from regrew.problems.base import BaseProblem, checked
+from regrew.problems.base import BaseProblem, lanes_of
 from regrew.problems.lanes import Lanes
-from regrew.problems.sampled import Problem
-from regrew.problems.sharded import unsharded
 from regrew.problems.surrogate import FRESH
 
 Losses = Callable[[Params], Array]  # each lane's share of the batch's mean loss
@@ -31,9 +26,7 @@ class State(NamedTuple):
 
 def frozen(problem: BaseProblem, name: str, size: int) -> tuple[BaseProblem, Lanes]:
     """Returns the problem without its score term, whose surrogate is then minus the loss on fixed samples."""
-    lanes = checked(problem, name, size)
-    if not isinstance(unsharded(problem), Problem):
-        raise TypeError(f"problem must be made by rg.performative.problem or a shift; got {type(problem).__name__}")
+    lanes = lanes_of(problem, size, name)
     return problem.replace(log_prob=None, baseline=False), lanes
 
 
@@ -54,19 +47,17 @@ def deploying(
     lazy = checks.count("deploy_every", deploy_every) > 1
 
     def start(params: Params) -> State:
-        params = as_params(params)
         report = base.first_report(problem, params, (), lanes)
-        report = dataclasses.replace(report, counts=report.counts | {"deployments": Count.of()})
+        report = report._replace(counts=report.counts | {"deployments": Count.of()})
         return State(jnp.int32(0), params if lazy else None, init(params), report)
 
-    def update(updates: Tree, state: State, params: Params = None, *, key: Any = None, **_: Any) -> tuple[Tree, State]:
-        params, key = as_params(params), chain.claim_key(updates, key)[0]
+    def advance(_: Tree, state: State, params: Params, key: Key) -> tuple[Tree, State]:
         due = state.taken % deploy_every == 0
         deployed = select(due, params, state.deployed) if lazy else params
         losses, report = drawn(problem, lanes, deployed, key)
         updates, inner = respond(losses, state.inner, params)
-        report = dataclasses.replace(report, counts=report.counts | {"deployments": Count.of(due)})
-        report = base.checked(report, ()).after(state.report)
+        report = report._replace(counts=report.counts | {"deployments": Count.of(due)})
+        report = base.with_status(report, ()).after(state.report)
         return updates, State(state.taken + 1, deployed if lazy else None, inner, report)
 
-    return optax.GradientTransformationExtraArgs(start, update)  # pyright: ignore
+    return base.sampling(start, advance, estimates=False)

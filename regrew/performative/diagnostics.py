@@ -61,4 +61,4 @@ def _moves(
 
         return jax.lax.scan(retrain, params, length=rounds)[1]
 
-    return programs.call(problem, ("moves", lanes, rounds), run, as_params(params), checks.key(key), regularizer)
+    return programs.call(run, as_params(params), checks.key(key), regularizer, owner=problem)

@@ -12,6 +12,7 @@ import optax
 
 from regrew.core.control import anywhere
 from regrew.core.reports import Report, Status
+from regrew.core.settings import recorded
 from regrew.core.types import Array, Method, Params, Tree
 from regrew.performative.deployment import Losses, deploying
 from regrew.problems.base import BaseProblem
@@ -20,6 +21,7 @@ from regrew.proximal import averaging, fista, proximal
 from regrew.proximal.updates import Rate
 
 
+@recorded
 def proximal_gradient(
     problem: BaseProblem,
     regularizer: Regularizer | None = None,
@@ -32,6 +34,7 @@ def proximal_gradient(
     return _following(problem, batch_size, deploy_every, proximal(regularizer, learning_rate))
 
 
+@recorded
 def accelerated_gradient(
     problem: BaseProblem,
     regularizer: Regularizer | None = None,
@@ -48,6 +51,7 @@ def accelerated_gradient(
     return _following(problem, batch_size, deploy_every, fista(regularizer, learning_rate, momentum=momentum))
 
 
+@recorded
 def dual_averaging(
     problem: BaseProblem,
     regularizer: Regularizer | None = None,
@@ -65,6 +69,7 @@ class _Clipped(NamedTuple):
     report: Report
 
 
+@recorded
 def clipped_gradient(
     problem: BaseProblem,
     regularizer: Regularizer | None = None,

@@ -10,9 +10,10 @@ import optax
 from regrew.constraints import minimize
 from regrew.core.control import anywhere, one_by_one
 from regrew.core.reports import Report, Status
+from regrew.core.settings import recorded
 from regrew.core.types import Array, Method, Params
 from regrew.performative.deployment import Losses, deploying
-from regrew.problems.base import BaseProblem
+from regrew.problems.base import BaseProblem, traits_of
 from regrew.prox import Regularizer
 from regrew.prox.leaves import flatten
 from regrew.proximal import updates as shared
@@ -36,6 +37,7 @@ class _Stepped(NamedTuple):
     report: Report
 
 
+@recorded
 def proximal_point(
     problem: BaseProblem,
     regularizer: Regularizer | None = None,
@@ -69,6 +71,7 @@ class _Watch(NamedTuple):
     report: Report
 
 
+@recorded
 def repeated_risk_minimization(
     problem: BaseProblem, regularizer: Regularizer | None = None, *, batch_size: int
 ) -> Method:
@@ -78,7 +81,7 @@ def repeated_risk_minimization(
     or cycle far above the sampling noise, ends with `Status.DIVERGING`.
     """
     shared.checked(regularizer, 1.0)
-    exact = getattr(problem, "only_rows_are_random", False) and batch_size % problem.data.size == 0  # pyright: ignore
+    exact = traits_of(problem).only_rows and batch_size % problem.traits.rows == 0  # pyright: ignore
 
     def init(params: Params) -> _Watch:
         report = Report({"move": jnp.zeros(()), "contraction": jnp.zeros(())}, status=jnp.int32(Status.OK))

@@ -1,5 +1,6 @@
 """Performative problems: from a sampler, or from a data set and the way that it responds."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from regrew.core import checks
 from regrew.core.types import Array, Key, Params, Scalar, Tree
+from regrew.problems.base import Traits
 from regrew.problems.data import Rows
 from regrew.problems.sampled import Function, Problem, conditional
 
@@ -83,7 +85,7 @@ def reweighted(loss: Loss, data: Any, groups: Any, log_weights: Callable[[Params
 
     `groups` numbers each row's group from 0. This shift has a log-probability, so every estimator applies.
     """
-    rows, groups = Rows(data), np.asarray(groups)
+    rows, groups = Rows.of(data), np.asarray(groups)
     if groups.shape != (rows.size,):
         raise ValueError(f"groups must have one entry for each of the {rows.size} rows; got shape {groups.shape}")
     checks.require("groups", groups, lambda g: (g >= 0) & (g % 1 == 0), "whole numbers from 0")
@@ -105,7 +107,13 @@ def reweighted(loss: Loss, data: Any, groups: Any, log_weights: Callable[[Params
     def log_prob(params: Params, z: tuple[Array, Tree]) -> Array:
         return shares(params)[z[0]] - jnp.log(sizes[z[0]])
 
-    return problem(sample, lambda params, z: loss(params, z[1]), log_prob).replace(differentiable=False)
+    return _ByGroup(sample, log_prob, _reward(lambda params, z: loss(params, z[1])))
+
+
+class _ByGroup(Problem):
+    @property
+    def traits(self) -> Traits:
+        return dataclasses.replace(super().traits, differentiable=False)  # a group is drawn whole or not at all
 
 
 def _reward(loss: Loss) -> Function:
@@ -123,4 +131,4 @@ def _shifted(loss: Loss, data: Any, column: Any, shift: Callable[[Params, Array]
         entries = entries | {column: shift(params, checks.floating(row[column]))}
         return entries if isinstance(row, dict) else tuple(entries.values())
 
-    return conditional(data, sample, None, _reward(loss)).replace(only_rows_are_random=True)
+    return conditional(data, sample, None, _reward(loss)).replace(only_rows=True)

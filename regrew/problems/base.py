@@ -1,17 +1,25 @@
-"""What estimators ask of any kind of problem."""
+"""What estimators ask of any kind of problem, and the one way to wrap a problem in another."""
 
 import abc
-import copy
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 
 from regrew.core import checks
-from regrew.core.reports import Count, Report
-from regrew.core.types import Array, Key, Params, Scalar, Tree
+from regrew.core.parts import Part
+from regrew.core.reports import Count, Report, find
+from regrew.core.types import Array, Key, Params, Tree
 from regrew.problems.lanes import Lanes
-from regrew.problems.surrogate import Terms, Weighting, divergence
+from regrew.problems.surrogate import Terms, Weighting
+
+_OPTIONS = {
+    "top": "top ranks samples that have one reward each, so it needs rg.Problem, rg.conditional or rg.finite_sum",
+    "credit": "a critic needs a problem made by rg.episodes",
+    "log_prob": "problem must be made by rg.performative.problem or a shift",
+}
 
 
 class Samples(NamedTuple):
@@ -30,20 +38,51 @@ class PerLane(NamedTuple):
     rows: Tree
 
 
-class BaseProblem(abc.ABC):
-    """A way to draw batches, and a surrogate of J on them.
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What a problem can do. `auto` and the estimators read this, and nothing else about it.
 
     Attributes:
-        baseline: Whether advantages have a baseline subtracted.
-        has_score_term: Whether the surrogate knows how the samples' distribution moves with θ.
-        differentiable: Whether derivatives flow through `draw`.
-        shardable: Whether its lanes can be split over devices.
+        score_term: The surrogate knows how the samples' distribution moves with θ.
+        differentiable: Derivatives flow through `samples`.
+        shardable: Its lanes can be split over devices.
+        sharded: They are.
+        rows: The number of rows of its data set, if it has one.
+        samples_per_row: The samples drawn for each row.
+        only_rows: Nothing is random but the choice of rows, so a batch of all of them is exact.
+        logged: The rows were drawn by another policy, and are reweighted.
+        steps: For episodes, the steps of each that does not terminate; else None.
+        time_limited: Episodes end after those steps.
+        recurrent: The policy has a memory.
+        critic: A learned value function is the baseline.
+        segmented: A lane holds a stretch of an episode and goes on in the next batch, so batches are not independent.
+        restartable: One lane can start a new episode while the others go on.
+        capacity: The most lanes that can run at once, or None.
     """
 
-    baseline = True
-    has_score_term = True
-    differentiable = True
-    shardable = True
+    score_term: bool = True
+    differentiable: bool = True
+    shardable: bool = True
+    sharded: bool = False
+    rows: int | None = None
+    samples_per_row: int = 1
+    only_rows: bool = False
+    logged: bool = False
+    steps: int | None = None
+    time_limited: bool = False
+    recurrent: bool = False
+    critic: bool = False
+    segmented: bool = False
+    restartable: bool = False
+    capacity: int | None = None
+
+
+class BaseProblem(Part):
+    """A way to draw batches, and a surrogate of J on them. A subclass is an immutable pytree of its fields."""
+
+    @property
+    def traits(self) -> Traits:
+        return Traits()
 
     def lanes(self, size: int) -> Lanes:
         """Returns the lanes of a batch of `size` samples."""
@@ -65,30 +104,50 @@ class BaseProblem(abc.ABC):
     def samples(self, params: Params, key: Key, lanes: Lanes) -> Samples:
         """Draws for a user to look at, with no memory and no baseline."""
 
-    def minibatch(self, batch: Any, index: Array, parts: int) -> Any:
-        """Returns one of `parts` parts of a batch. By default a batch does not divide, and this is all of it."""
-        return batch
+    def slice(self, batch: Any, index: Array, parts: int) -> Any:
+        """Returns one of `parts` minibatches, whose surrogates average to the batch's.
 
-    def risk_seeking(self, top: Scalar) -> "BaseProblem":
-        """Returns the problem of maximizing the mean of the best share `top` of the rewards."""
-        raise ValueError("top ranks samples that have one reward each, so it needs rg.Problem or rg.conditional")
+        As written, it suits a batch that holds its `Lanes`, and arrays that have one row for each lane.
+        """
+        lanes = find(Lanes, batch)[0].sliced(index, parts)
 
-    def rebuilt(self, change: Callable[[Any], "BaseProblem"]) -> "BaseProblem":
-        """Returns `change(self)`. A wrapper that must stay outermost, as sharding must, applies it beneath."""
-        return change(self)
+        def rows(node: Any) -> Any:
+            return lanes if isinstance(node, Lanes) else lanes.take(node) if jnp.ndim(node) else node
 
-    def replace(self, **attributes: Any) -> Self:
-        """Returns a copy with other attributes."""
-        other = copy.copy(self)
-        vars(other).update(attributes)
-        return other
+        return jax.tree.map(rows, batch, is_leaf=lambda node: isinstance(node, Lanes))
+
+    def separate(self, params: Params) -> tuple[Params, Callable[[Params], Params]]:
+        """Returns the part of `params` that an optimizer may move, and a function that puts it back."""
+        return params, lambda moved: moved
+
+    def replace(self, **options: Any) -> Self:
+        """Returns the problem with other values in some fields. A wrapper passes them to the problem inside."""
+        for name in options.keys() - {field.name for field in dataclasses.fields(self)}:
+            raise ValueError(_OPTIONS.get(name, f"{type(self).__name__} has no option {name!r}"))
+        return dataclasses.replace(self, **options)
+
+    def wrap(self, wrapper: Callable[["BaseProblem"], "BaseProblem"]) -> "BaseProblem":
+        """Returns `wrapper(self)`, beneath any wrappers that must stay outside."""
+        return wrapper(self)
 
 
 class Wrapper(BaseProblem):
-    """A problem that is another one, but for what it overrides."""
+    """A problem that is another one, but for what a subclass overrides. Apply it with `problem.wrap`."""
 
-    def __init__(self, problem: BaseProblem) -> None:
-        self.problem, self.shardable = problem, problem.shardable
+    problem: BaseProblem
+    stays_outside: ClassVar[bool] = False
+
+    @property
+    def traits(self) -> Traits:
+        return self.problem.traits
+
+    @property
+    def init(self) -> Callable[[Key], Params]:
+        return self.problem.init  # pyright: ignore
+
+    @property
+    def policy(self) -> Callable[..., Any]:
+        return self.problem.policy  # pyright: ignore
 
     def lanes(self, size: int) -> Lanes:
         return self.problem.lanes(size)
@@ -96,14 +155,48 @@ class Wrapper(BaseProblem):
     def start(self, params: Params, lanes: Lanes) -> Tree:
         return self.problem.start(params, lanes)
 
+    def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Any, Tree, Report]:
+        return self.problem.draw(params, memory, key, lanes)
+
+    def surrogate(self, params: Params, batch: Any, weighting: Weighting) -> Terms:
+        return self.problem.surrogate(params, batch, weighting)
+
     def samples(self, params: Params, key: Key, lanes: Lanes) -> Samples:
         return self.problem.samples(params, key, lanes)
 
+    def slice(self, batch: Any, index: Array, parts: int) -> Any:
+        return self.problem.slice(batch, index, parts)
 
-def checked(problem: Any, name: str, size: Any) -> Lanes:
-    """Checks the two arguments that everything built on a problem takes, and returns the lanes."""
-    if not isinstance(problem, BaseProblem):
+    def separate(self, params: Params) -> tuple[Params, Callable[[Params], Params]]:
+        return self.problem.separate(params)
+
+    def replace(self, **options: Any) -> Self:
+        return dataclasses.replace(self, problem=self.problem.replace(**options))
+
+    def wrap(self, wrapper: Callable[[BaseProblem], BaseProblem]) -> BaseProblem:
+        return dataclasses.replace(self, problem=self.problem.wrap(wrapper)) if self.stays_outside else wrapper(self)
+
+
+def traits_of(problem: Any) -> Traits:
+    if not isinstance(getattr(problem, "traits", None), Traits):
         raise TypeError(f"problem must be made by rg.Problem, rg.episodes or the like; got {problem!r}")
+    return problem.traits
+
+
+def lanes_of(problem: Any, size: Any, name: str = "batch_size", *, score_term_for: str | None = None) -> Lanes:
+    """Checks the arguments that everything built on a problem takes, and returns the lanes of a batch.
+
+    Args:
+        problem: What the user gave as a problem.
+        size: What the user gave as the batch's size.
+        name: That argument's name, for errors.
+        score_term_for: The caller's name, if it needs the problem's log-probability.
+    """
+    if not traits_of(problem).score_term and score_term_for:
+        raise ValueError(
+            f"{score_term_for} needs the problem's log_prob, and it has none. Give one, or use rg.pathwise (for a "
+            "differentiable sampler) or rg.zeroth_order"
+        )
     return problem.lanes(checks.count(name, size))
 
 
@@ -120,18 +213,7 @@ def as_cost(value: Any) -> Array:
     return cost
 
 
-def terms(lanes: Lanes, values: Array, ratios: Array, decisions: Any = 1) -> Terms:
-    """Packs each lane's surrogate and (time, lanes) log-ratios; `decisions` is their mean number a lane."""
-    log_weight = jnp.where(lanes.real(), ratios.sum(0), -jnp.inf)
-    return Terms(lanes.shares(values), lanes.shares(divergence(ratios).sum(0)) / decisions, log_weight)
-
-
-def unweighted(lanes: Lanes, values: Array) -> Terms:
-    """Packs a surrogate that weighs no decision."""
-    return terms(lanes, values, jnp.zeros((1, len(values))))
-
-
-def drawn(reward: Array, cost: Array | None, samples: Any, env_steps: Any = 0) -> Report:
-    """Returns the report of one draw, from its mean reward and cost."""
+def draw_report(reward: Array, cost: Array | None, samples: Any, env_steps: Any = 0) -> Report:
+    """Returns the report of one draw, from its mean reward, its mean cost or None, and what it counts."""
     metrics = {"reward": reward} if cost is None else {"reward": reward, "cost": cost}
     return Report(metrics, {"samples": Count.of(samples), "env_steps": Count.of(env_steps)})

@@ -7,17 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks, devices
+from regrew.core.arrays import frozen
 from regrew.core.params import is_number_list
+from regrew.core.parts import Part, static
 from regrew.core.types import Array, Key, Tree
 from regrew.problems.lanes import Lanes
 
 _SHUFFLE_ROUNDS = 24
 
 
-class Rows:
-    """A pytree of columns with one length. A frame becomes a dict of its columns; inside a pytree, a matrix."""
+class Rows(Part):
+    """A pytree of `columns` that each have `size` rows."""
 
-    def __init__(self, data: Any, name: str = "data") -> None:
+    columns: Tree
+    size: int = static()
+
+    @staticmethod
+    def of(data: Any, name: str = "data") -> "Rows":
+        """Checks and copies a user's data. A frame becomes a dict of its columns; inside a pytree, a matrix."""
         if hasattr(data, "columns"):
             if len(set(data.columns)) < len(data.columns):
                 raise ValueError(f"{name} has several columns of one name: {list(data.columns)}")
@@ -31,12 +38,11 @@ class Rows:
             raise ValueError(f"every column must have the same number of rows; {listed}")
         if not any(lengths.values()):
             raise ValueError(f"{next(iter(lengths), name)} is empty: it has no rows")
-        self.columns: Tree = structure.unflatten(columns.values())
-        self.size: int = max(lengths.values())
+        return Rows(structure.unflatten(columns.values()), max(lengths.values()))
 
     def take(self, key: Key, lanes: Lanes) -> Tree:
         """Returns a row for each lane. No row comes twice before every row has come once."""
-        if lanes == Lanes(self.size):
+        if lanes.size == self.size and lanes.axis is None:
             return self.columns
         index = lanes.index() % self.size
         if lanes.size % self.size:
@@ -86,7 +92,7 @@ def _column(label: str, column: Any) -> Array:
         raise ValueError(f"{label} must be numbers; got {values.dtype}")
     if values.size:
         _require_representable(label, values)
-    return column if isinstance(column, jax.Array) else jax.device_put(values)
+    return column if isinstance(column, jax.Array) else frozen(values)
 
 
 def _require_representable(label: str, values: np.ndarray) -> None:

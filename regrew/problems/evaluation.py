@@ -28,17 +28,13 @@ def draw(problem: base.BaseProblem, params: Params, key: Key, samples: int) -> b
 
     `score_function` with the same key and batch size sees these very samples.
     """
-    lanes = base.checked(problem, "samples", samples)
-
-    def run(params: Params, key: Key) -> base.Samples:
-        return problem.samples(params, key, lanes)
-
-    return programs.call(problem, ("draw", lanes), run, as_params(params), checks.key(key))
+    lanes = base.lanes_of(problem, samples, "samples")
+    return programs.call(problem.samples, as_params(params), checks.key(key), lanes, owner=problem)
 
 
 def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int) -> Evaluation:
     """Returns the mean reward of `samples` draws, without G. One draw has an infinite standard error."""
-    lanes = base.checked(problem, "samples", samples)
+    lanes = base.lanes_of(problem, samples, "samples")
 
     def run(params: Params, key: Key) -> Evaluation:
         drawn = problem.samples(params, key, lanes)
@@ -52,7 +48,7 @@ def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int) 
 
         return Evaluation(*moments(drawn.reward), *moments(drawn.cost), moments(drawn.undiscounted)[0])  # pyright: ignore
 
-    return programs.call(problem, ("evaluate", lanes), run, as_params(params), checks.key(key))
+    return programs.call(run, as_params(params), checks.key(key), owner=problem)
 
 
 def expectation(problem: base.BaseProblem, batch_size: int) -> Callable[[Params, Key], Array]:
@@ -68,20 +64,11 @@ def expectation(problem: base.BaseProblem, batch_size: int) -> Callable[[Params,
     >>> round(float(second(1.0, jax.random.key(0))))
     2
     """
-    lanes = base.checked(problem, "batch_size", batch_size)
-    require_score_term(problem, "expectation")
+    lanes = base.lanes_of(problem, batch_size, score_term_for="expectation")
 
     def run(params: Params, key: Key) -> Array:
         fixed = jax.lax.stop_gradient(params)
         batch, _, _ = problem.draw(fixed, problem.start(fixed, lanes), key, lanes)
         return problem.surrogate(params, jax.lax.stop_gradient(batch), EXACT).values[:, 0].sum()
 
-    return lambda params, key: programs.call(problem, ("expectation", lanes), run, as_params(params), checks.key(key))
-
-
-def require_score_term(problem: base.BaseProblem, name: str) -> None:
-    if not problem.has_score_term:
-        raise ValueError(
-            f"{name} needs the problem's log_prob, and it has none. Give one, or use rg.pathwise (for a "
-            "differentiable sampler) or rg.zeroth_order"
-        )
+    return lambda params, key: programs.call(run, as_params(params), checks.key(key), owner=problem)

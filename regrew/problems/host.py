@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from regrew.core.host import call, pure
 from regrew.core.types import Array, Tree
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class HostScore:
     function: Callable[..., Any]
 
@@ -20,24 +22,19 @@ class HostScore:
 
     def of_batch(self, args: tuple[Tree, ...], real: Array | None) -> Array:
         """Scores a batch from inside compiled code, all but the samples that are not `real`."""
-        first = jax.tree.leaves(args)[0]
-        sample_dims, dtype = first.ndim - 1, jax.dtypes.canonicalize_dtype(float)
+        size = len(jax.tree.leaves(args)[0])
+        shape = jax.ShapeDtypeStruct((size,), jax.dtypes.canonicalize_dtype(float))
+        return call(
+            pure, self._scores, shape, jax.lax.stop_gradient(args), jnp.ones(size, bool) if real is None else real
+        )
 
-        def shape(args: tuple[Tree, ...], _real: Any) -> jax.ShapeDtypeStruct:
-            """Under vmap the members' batches come together, with more leading axes."""
-            first = jax.tree.leaves(args)[0]
-            return jax.ShapeDtypeStruct(first.shape[: first.ndim - sample_dims], dtype)
-
-        def score(args: tuple[Tree, ...], real: np.ndarray | None) -> np.ndarray:
-            scores = np.zeros(shape(args, real).shape, dtype)
-            if real is None:
-                args = jax.tree.map(lambda leaf: leaf.reshape(scores.size, *leaf.shape[scores.ndim :]), args)
-                scores.flat[:] = self._checked(args, scores.size)
-            elif real.any():
-                scores[real] = self._checked(jax.tree.map(lambda leaf: leaf[real], args), real.sum())
-            return scores
-
-        return call(pure, score, shape, jax.lax.stop_gradient(args), real)
+    def _scores(self, args: tuple[Tree, ...], real: np.ndarray) -> np.ndarray:
+        """Under vmap the members' batches come together, with more leading axes."""
+        scores = np.zeros(real.shape)
+        if real.any():
+            rows = (lambda leaf: leaf.reshape(real.size, *leaf.shape[real.ndim :])) if real.all() else itemgetter(real)
+            scores[real] = self._checked(jax.tree.map(rows, args), real.sum())
+        return scores
 
     def _checked(self, args: tuple[Tree, ...], size: int) -> np.ndarray:
         scores = np.asarray(self.function(*args), float)

@@ -6,41 +6,52 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core.control import select
+from regrew.core.parts import Part, static
 from regrew.core.types import Array, Key, Tree
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Lanes:
-    """A batch of `size` samples. A sample's randomness follows from its index alone, whatever the split.
+class Lanes(Part):
+    """The places of a batch of `size` samples. A sample's randomness follows from its index, whatever the split.
 
-    Split over `devices` along the mesh axes `axis`, each device holds `local` lanes, and the spare ones
-    repeat the last sample and count for nothing.
+    Split over `devices` along the mesh axes `axis`, each device holds `local` lanes, and the spare ones repeat a
+    sample and count for nothing. A minibatch holds the samples whose index is `part` modulo `parts`.
     """
 
-    size: int
-    devices: int = 1
-    axis: tuple[str, ...] | None = None
+    size: int = static()
+    devices: int = static(1)
+    axis: tuple[str, ...] | None = static(None)
+    parts: int = static(1)
+    part: Array | None = None
 
     @property
     def local(self) -> int:
-        return -(-self.size // self.devices)
+        return -(-self.size // (self.devices * self.parts))
 
     @property
     def padded(self) -> bool:
-        return self.local * self.devices != self.size
-
-    def _position(self) -> Array:
-        return jnp.arange(self.local) + (0 if self.axis is None else self.local * jax.lax.axis_index(self.axis))
+        return self.local * self.devices * self.parts != self.size
 
     def index(self) -> Array:
-        return jnp.minimum(self._position(), self.size - 1) if self.padded else self._position()
+        """Returns each lane's sample number."""
+        position = self._first() + self._rows()
+        return jnp.minimum(position, self.size - 1) if self.padded else position
 
     def real(self) -> Array:
-        return self._position() < self.size
+        """Says which lanes are not spare."""
+        return (self._rows() < -(-self.size // self.devices)) & (self._first() + self._rows() < self.size)
 
     def keys(self, key: Key) -> Key:
+        """Returns each lane's own key."""
         return jax.vmap(jax.random.fold_in, (None, 0))(key, self.index())
+
+    def sliced(self, part: Array, parts: int) -> "Lanes":
+        if parts > self.size:
+            raise ValueError(f"minibatches must be at most the batch's size, {self.size}; got {parts}")
+        return dataclasses.replace(self, parts=parts, part=jnp.asarray(part))
+
+    def take(self, values: Array, axis: int = 0) -> Array:
+        """Picks this minibatch's lanes from an array of the whole batch's."""
+        return jnp.take(values, self._rows(), axis, mode="clip")
 
     def masked(self, values: Array) -> Array:
         """Zeroes the spare lanes of `values`, whose first axis is the lanes."""
@@ -58,8 +69,15 @@ class Lanes:
         return self.combine(self.masked(values).sum(0))
 
     def mean(self, values: Array) -> Array:
-        return self.sum(values) / self.size
+        return self.sum(values) / (self.size / self.parts)
 
     def shares(self, values: Array) -> Array:
         """Returns each lane's part of the mean."""
-        return self.masked(values) / self.size
+        return self.masked(values) / (self.size / self.parts)
+
+    def _first(self) -> Array | int:
+        return 0 if self.axis is None else -(-self.size // self.devices) * jax.lax.axis_index(self.axis)
+
+    def _rows(self) -> Array:
+        rows = jnp.arange(self.local)
+        return rows if self.part is None else (self.part - self._first()) % self.parts + self.parts * rows

@@ -1,5 +1,6 @@
 """Problems given by a sampler and its log-probability, alone or for each row of a data set."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks
+from regrew.core.control import map_in_parts
+from regrew.core.parts import static
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Scalar, Tree
 from regrew.problems import base, surrogate
@@ -41,6 +44,8 @@ class Problem(base.BaseProblem):
         score: `(x) -> scalar`, the part that does not. It runs once for each sample, and may be `rg.host`.
         cost: `(params, x) -> scalar or vector`, for constraints.
         metrics: `(params, x) -> dict`, averaged over each batch into the history.
+        data, samples_per_input, only_rows: Set by `conditional` and its kin.
+        baseline, top: Set by an estimator, from its options of those names.
 
     >>> import jax, regrew as rg
     >>> problem = rg.Problem(
@@ -52,33 +57,38 @@ class Problem(base.BaseProblem):
     2.0
     """
 
+    sample: Function = static()
+    log_prob: Function | None = static()
+    reward: Function | None = static(None)
+    _: dataclasses.KW_ONLY
+    score: Function | None = static(None)
+    cost: Function | None = static(None)
+    metrics: Function | None = static(None)
     data: Rows | None = None
-    samples_per_input = 1
+    samples_per_input: int = static(1)
+    only_rows: bool = static(False)
+    baseline: bool = static(True)
     top: Scalar | None = None
-    only_rows_are_random = False  # so that a batch of all rows is exact
 
-    def __init__(
-        self,
-        sample: Function,
-        log_prob: Function | None,
-        reward: Function | None = None,
-        *,
-        score: Function | None = None,
-        cost: Function | None = None,
-        metrics: Function | None = None,
-    ) -> None:
-        given = {"log_prob": log_prob, "reward": reward, "score": score, "cost": cost, "metrics": metrics}
-        for name, function in ({"sample": sample} | {k: v for k, v in given.items() if v is not None}).items():
-            if not callable(function):
+    def __post_init__(self) -> None:
+        for name in ("sample", "log_prob", "reward", "score", "cost", "metrics"):
+            function = getattr(self, name)
+            if not callable(function) and (function is not None or name == "sample"):
                 raise TypeError(f"{name} must be a function; got {function!r}")
             if isinstance(function, HostScore) and name != "score":
                 raise TypeError(f"rg.host marks a score, which is free of θ: pass it as score=, not as {name}")
-        if reward is None and score is None:
+        if self.reward is None and self.score is None:
             raise ValueError("there is nothing to maximize: give reward(params, x), score(x) or both")
-        self.sample, self.log_prob, self.reward = sample, log_prob, reward
-        self.score, self.cost, self.metrics = score, cost, metrics
-        self.has_score_term = log_prob is not None
-        self.differentiable = not isinstance(score, HostScore)
+
+    @property
+    def traits(self) -> base.Traits:
+        return base.Traits(
+            score_term=self.log_prob is not None,
+            differentiable=not isinstance(self.score, HostScore),
+            rows=self.data and self.data.size,
+            samples_per_row=self.samples_per_input,
+            only_rows=self.only_rows,
+        )
 
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Batch, Tree, Report]:
         rows, x, score = self._scored(params, key, lanes)
@@ -90,7 +100,7 @@ class Problem(base.BaseProblem):
         def mean(values: Array) -> Array:
             return lanes.mean(checks.floating(values).mean(1))
 
-        report = base.drawn(mean(reward), jax.tree.map(mean, cost), lanes.size * self.samples_per_input)
+        report = base.draw_report(mean(reward), jax.tree.map(mean, cost), lanes.size * self.samples_per_input)
         return batch, memory, report.with_metrics(**jax.tree.map(mean, self._metrics(params, x, rows)))
 
     def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
@@ -98,7 +108,7 @@ class Problem(base.BaseProblem):
         values = base.channels(self._tail(reward, batch.threshold), cost)
         log_prob, shares = self._log_prob(params, batch.x, batch.rows), batch.lanes.shares(reward.mean(1))
         if log_prob is None:
-            return base.unweighted(batch.lanes, values.mean(1))._replace(reward=shares)
+            return surrogate.terms(batch.lanes, values.mean(1))._replace(reward=shares)
         if weighting.fresh:  # these are the values as drawn, so the draw's own pass through the reward can be dropped
             drawn = jax.lax.stop_gradient(values) + surrogate.zero_with_slope(batch.values)
             batch = batch._replace(values=drawn, advantages=self._centred(drawn, batch.lanes))
@@ -108,16 +118,13 @@ class Problem(base.BaseProblem):
             return surrogate.gain(ratios[None], advantages[None], change[None], weighting)
 
         gains = jax.vmap(gain)(ratios, batch.advantages, values - batch.values)
-        terms = base.terms(batch.lanes, (batch.values + gains).mean(1), ratios.T, self.samples_per_input)
+        terms = surrogate.terms(batch.lanes, (batch.values + gains).mean(1), ratios.T, self.samples_per_input)
         return terms._replace(reward=shares)
 
     def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
         rows, x, score = self._scored(params, key, lanes)
         samples = base.Samples(x, self._log_prob(params, x, rows), *self._outcome(params, x, rows, score))
         return samples if self.samples_per_input > 1 else jax.tree.map(lambda leaf: leaf[:, 0], samples)
-
-    def risk_seeking(self, top: Scalar) -> "Problem":
-        return self.replace(top=top)
 
     def _quantile(self, reward: Array, level: Scalar, lanes: Lanes) -> Array:
         """Returns the quantile within each row, if it has several samples, and else that of the batch."""
@@ -176,7 +183,7 @@ class Problem(base.BaseProblem):
 def _each(function: Function, x: Tree, rows: tuple[Tree, ...]) -> Tree:
     """Maps `function(x, *row)` over lanes and each lane's samples, as one batch: nested maps run far slower."""
     shape = jax.tree.leaves(x)[0].shape[:2]
-    results = jax.vmap(function)(*_flat(x, rows))
+    results = map_in_parts(function, *_flat(x, rows))
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), results)
 
 
@@ -208,4 +215,4 @@ def conditional(
     each input, a sample's baseline is the mean of the others of its row, which removes the rows' differences.
     """
     problem = Problem(sample, log_prob, reward, score=score, cost=cost, metrics=metrics)
-    return problem.replace(data=Rows(data), samples_per_input=checks.count("samples_per_input", samples_per_input))
+    return problem.replace(data=Rows.of(data), samples_per_input=checks.count("samples_per_input", samples_per_input))

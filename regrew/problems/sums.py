@@ -1,5 +1,6 @@
 """Problems whose samples are the rows of a data set: finite sums, and feedback logged under another policy."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
+from regrew.core.control import map_in_parts
+from regrew.core.parts import static
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Scalar, Tree
 from regrew.problems import base, surrogate
@@ -19,11 +22,11 @@ from regrew.problems.sampled import Batch, Function, Problem
 class FiniteSum(Problem):
     """The sample is the row, whose distribution does not move with θ, so there is no score term to miss."""
 
-    data: Rows  # pyright: ignore[reportIncompatibleVariableOverride]
+    data: Rows  # pyright: ignore
 
-    def __init__(self, data: Rows, reward: Function, cost: Function | None, metrics: Function | None) -> None:
-        super().__init__(lambda params, key: None, None, reward, cost=cost, metrics=metrics)
-        self.data, self.has_score_term = data, True  # pyright: ignore[reportIncompatibleVariableOverride]
+    @property
+    def traits(self) -> base.Traits:
+        return base.Traits(rows=self.data.size, only_rows=True)
 
     def lanes(self, size: int) -> Lanes:
         return Lanes(min(size, self.data.size))
@@ -51,45 +54,57 @@ def finite_sum(
     """
     if not callable(loss):
         raise TypeError(f"loss must be a function of (params, row); got {loss!r}")
-    return FiniteSum(Rows(data), lambda params, row: -checks.scalar("loss", loss(params, row)), cost, metrics)
+
+    def reward(params: Params, row: Tree) -> Array:
+        return -checks.scalar("loss", loss(params, row))
+
+    return FiniteSum(_no_sampler, None, reward, cost=cost, metrics=metrics, data=Rows.of(data))
+
+
+def _no_sampler(*_args: Any) -> None:
+    """The rows are the samples."""
 
 
 class Logged(FiniteSum):
     """The finite sum of w·reward. Rows are dicts of "x", "logged_log_prob" and "rewards"."""
 
-    def __init__(
-        self, log_prob: Function, data: Rows, clip: Scalar | None, normalize: bool, metrics: Function | None
-    ) -> None:
-        def weight(params: Params, row: Tree) -> Array:
-            weight = surrogate.weight(self._log_ratio(params, row))
-            return weight if clip is None else jnp.minimum(weight, clip)
+    _: dataclasses.KW_ONLY
+    policy_log_prob: Function = static()
+    clip: Scalar | None
+    normalize: bool = static()
 
-        row_metrics = metrics and (lambda params, row: metrics(params, row["x"]))
-        super().__init__(data, lambda params, row: weight(params, row) * row["rewards"], None, row_metrics)
-        self.policy_log_prob, self.weight, self.normalize = log_prob, weight, normalize
+    def __post_init__(self) -> None:
+        if self.top is not None:
+            raise ValueError("top would rank a log's weighted rewards, whose best share is not the policy's")
+
+    @property
+    def traits(self) -> base.Traits:
+        return dataclasses.replace(super().traits, logged=True)
 
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Batch, Tree, Report]:
         batch, memory, report = super().draw(params, memory, key, lanes)
         rows = jax.tree.map(lambda column: column[:, 0], batch.x)
-        weights = surrogate.weight(jax.vmap(self._log_ratio, (None, 0))(params, rows))
+        weights = surrogate.weight(self._log_ratios(params, rows))
         size = lanes.sum(weights) ** 2 / jnp.maximum(lanes.sum(weights**2), jnp.finfo(weights.dtype).tiny)
         reward = lanes.mean(self._values(params, rows, lanes))
         return batch, memory, report.with_metrics(reward=reward, effective_sample_size=size)
 
     def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
         values = self._values(params, jax.tree.map(lambda column: column[:, 0], batch.x), batch.lanes)
-        return base.unweighted(batch.lanes, values[:, None])
+        return surrogate.terms(batch.lanes, values[:, None])
 
     def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
         rows = self.data.take(key, lanes)
-        log_prob = jax.vmap(self._log_ratio, (None, 0))(params, rows) + rows["logged_log_prob"]
+        log_prob = self._log_ratios(params, rows) + rows["logged_log_prob"]
         return base.Samples(rows["x"], log_prob, self._values(params, rows, lanes))
 
-    def _log_ratio(self, params: Params, row: Tree) -> Array:
-        return checks.scalar("log_prob", self.policy_log_prob(params, row["x"])) - row["logged_log_prob"]
+    def _log_ratios(self, params: Params, rows: Tree) -> Array:
+        log_probs = map_in_parts(lambda x: checks.scalar("log_prob", self.policy_log_prob(params, x)), rows["x"])
+        return log_probs - rows["logged_log_prob"]
 
     def _values(self, params: Params, rows: Tree, lanes: Lanes) -> Array:
-        weights, rewards = jax.vmap(self.weight, (None, 0))(params, rows), rows["rewards"]
+        weights, rewards = surrogate.weight(self._log_ratios(params, rows)), rows["rewards"]
+        weights = weights if self.clip is None else jnp.minimum(weights, self.clip)
         if not self.normalize:
             return weights * rewards
         weights = weights / lanes.mean(weights)
@@ -123,9 +138,9 @@ def logged(
     """
     if clip is not None:
         checks.positive("clip", clip)
-    columns = {"x": Rows(x, "x").columns}
+    columns = {"x": Rows.of(x, "x").columns}
     for name, given in {"logged_log_prob": logged_log_prob, "rewards": rewards}.items():
-        column = Rows([given], name) if hasattr(given, "columns") else Rows(given, name)
+        column = Rows.of([given] if hasattr(given, "columns") else given, name)
         (values,) = jax.tree.leaves(column.columns)
         if values.size != len(values):
             raise ValueError(f"{name} must have one number for each row; got shape {values.shape}")
@@ -133,4 +148,6 @@ def logged(
         if not checks.is_traced(values) and not (finite := np.isfinite(columns[name])).all():
             cause = ": a sample of probability zero cannot have been drawn" if name != "rewards" else ""
             raise ValueError(f"{name} is {columns[name][finite.argmin()]} in row {finite.argmin()}{cause}")
-    return Logged(log_prob, Rows(columns, "the log"), clip, self_normalize, metrics)
+    options = {"policy_log_prob": log_prob, "clip": clip, "normalize": self_normalize}
+    row_metrics = metrics and (lambda params, row: metrics(params, row["x"]))
+    return Logged(_no_sampler, None, metrics=row_metrics, data=Rows.of(columns, "the log"), **options)

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core.types import Array, Scalar
+from regrew.problems.lanes import Lanes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +29,13 @@ class Weighting:
         local: Weigh a decision by its own ratio alone: the same gradient at the drawing point, and less
             variance but some bias away from it.
         clip: Give no credit for moving a ratio further than this from 1, as PPO does.
+        prices: What each cost is charged, so that the clip acts on the reward less the charges.
     """
 
     fresh: bool = False
     local: bool = False
     clip: Scalar | None = None
+    prices: Array | None = None
 
 
 EXACT = Weighting()
@@ -86,11 +89,28 @@ def gain(ratios: Array, advantages: Array, change: Array | None, weighting: Weig
     else:
         weights = weight(jnp.cumsum(ratios, 0))
         increments = jnp.diff(weights, axis=0, prepend=1)
-    credit = increments * advantages
     if weighting.clip is not None:
-        ceiling = weighting.clip * jnp.abs(advantages)
-        credit = jnp.where(credit > ceiling, ceiling, credit)
+        worth = advantages[..., :1]
+        if weighting.prices is not None:
+            worth = worth - (weighting.prices * advantages[..., 1:]).sum(-1, keepdims=True)
+        direction = jnp.sign(jax.lax.stop_gradient(worth)).astype(ratios.dtype)
+        increments = jnp.where(increments * direction > weighting.clip, weighting.clip * direction, increments)
+    credit = increments * advantages
     return (credit if change is None else credit + weights * change).sum(0)
+
+
+def terms(lanes: Lanes, values: Array, ratios: Array | None = None, decisions: Any = 1) -> Terms:
+    """Packs a surrogate.
+
+    Args:
+        lanes: The batch's lanes.
+        values: Each lane's surrogate, (lanes, channels).
+        ratios: Log-ratios of the decisions, (time, lanes), or None if it weighs none.
+        decisions: The mean number of decisions in a lane.
+    """
+    ratios = jnp.zeros((1, len(values))) if ratios is None else ratios
+    log_weight = jnp.where(lanes.real(), ratios.sum(0), -jnp.inf)
+    return Terms(lanes.shares(values), lanes.shares(divergence(ratios).sum(0)) / decisions, log_weight)
 
 
 def divergence(ratios: Array) -> Array:

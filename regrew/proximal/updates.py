@@ -44,7 +44,7 @@ def start(regularizer: Regularizer, params: Params) -> tuple[Params, Sum]:
 
 def inputs(name: str, updates: Tree, params: Params, extra: dict[str, Any]) -> tuple[Tree, Params]:
     """Returns the gradient, in the dtypes of the trained parameters, and the parameters as arrays."""
-    chain.require_untouched(updates, extra.get("key"), name)
+    chain.require_untouched(updates, extra, name)
     if params is None:
         raise ValueError(f"{name} needs the parameters: update(updates, state, params)")
     params = as_params(params)

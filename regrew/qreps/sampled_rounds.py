@@ -9,14 +9,17 @@ import jax.numpy as jnp
 import optax
 
 from regrew import spaces
-from regrew.core import checks, programs
+from regrew.core import checks
 from regrew.core.control import zeros_of
-from regrew.core.params import PolicyParams, as_params
+from regrew.core.params import PolicyParams
 from regrew.core.reports import Report
+from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
 from regrew.episodes import networks
 from regrew.episodes.moments import Moments
 from regrew.episodes.problem import Episodes
+from regrew.estimators.base import sampling
+from regrew.problems.base import traits_of
 from regrew.problems.lanes import Lanes
 from regrew.qreps import solvers
 from regrew.qreps.learner import Learner, Weights
@@ -42,6 +45,7 @@ class SampledState(NamedTuple):
     report: Report
 
 
+@recorded
 def sampled(
     problem: Episodes,
     eta: Scalar | None = None,
@@ -77,14 +81,14 @@ def sampled(
             as stated. That is the default but for the "fitted" loss, which takes 0.1: a network critic that
             follows the whole gradient flattens the differences between actions.
     """
-    if not isinstance(problem, Episodes):
+    if traits_of(problem).steps is None or problem.traits.sharded:
         raise TypeError(f"problem must be made by rg.episodes, and not be sharded; got {problem!r}")
     if not isinstance(problem.env.actions, spaces.Discrete):
         raise ValueError(
             "Q-REPS sums over actions, so they must be Discrete, not continuous or composite; "
             f"got {problem.env.actions}"
         )
-    if problem.runner.policy.carry is not None:
+    if problem.traits.recurrent:
         raise ValueError("Q-REPS needs a policy of the current observation alone; got a recurrent network")
     numbered = problem.env.observations is not None
     loss = ("visits" if numbered else "fitted") if loss is None else loss
@@ -107,20 +111,11 @@ def sampled(
         loss,
         _SOLVERS[solver],
         checks.count("inner_steps", steps if inner_steps is None else inner_steps),
-        networks.pure(_network(problem, 1) if critic is None else critic),
+        networks.pure(networks.default(numbered, 1) if critic is None else critic),
         learning_rate,
         lookahead,
     )
-
-    def init(params: Params) -> SampledState:
-        return programs.call(rounds, "init", rounds.start, as_params(params))
-
-    def update(updates: Any, state: SampledState, params: Params = None, *, key: Any = None, **_: Any) -> Any:
-        if params is None or key is None:
-            raise TypeError("Q-REPS samples at the parameters: update(updates, state, params, key=key)")
-        return programs.call(rounds, "update", rounds.advance, state, as_params(params), checks.key(key))
-
-    return Method(init, update)  # pyright: ignore[reportArgumentType]
+    return sampling(rounds.start, rounds.advance, estimates=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -145,7 +140,7 @@ class _Rounds:
         critic = self.critic.init(key, self._features(moments, obs))
         return SampledState(critic, moments, data.reward[0], report)
 
-    def advance(self, state: SampledState, params: PolicyParams, key: Key) -> tuple[Params, SampledState]:
+    def advance(self, _: Tree, state: SampledState, params: PolicyParams, key: Key) -> tuple[Params, SampledState]:
         problem, (draw_key, fit_key, steps_key) = self.problem, jax.random.split(key, 3)
         states, actions = problem.env.observations, problem.env.actions
         assert isinstance(actions, spaces.Discrete)
@@ -164,7 +159,7 @@ class _Rounds:
         critic, untrained = state.critic
         # The new policy is fitted under the new observation statistics, or their change would move it too.
         following = params if report.statistics is None else params._replace(statistics=report.statistics)
-        model = networks.pure(_network(problem, actions.n))
+        model = networks.pure(networks.default(states is not None, actions.n))
 
         def log_policy(params: PolicyParams, obs: Tree) -> Array:
             _, distribution = problem.runner.policy(params, None, obs)
@@ -218,9 +213,3 @@ class _Rounds:
         rates = (0.05, 2e-3) if self.learning_rate is None else (self.learning_rate, self.learning_rate)
         parts = Weights(adam(weights.policy, *rates), adam(weights.critic, 0.01, 3e-3), adam(weights.tilt, 0.05, 1e-3))
         return optax.partition(parts._asdict(), Weights(*Weights._fields))  # pyright: ignore
-
-
-def _network(problem: Episodes, outputs: int) -> Any:
-    from regrew.episodes.default_networks import Default, table  # imports flax
-
-    return (Default if problem.env.observations is None else table)(outputs)

@@ -40,7 +40,7 @@ class Transitions(NamedTuple):
 
 def collect(problem: Episodes, params: PolicyParams, key: Key, lanes: Lanes) -> tuple[Transitions, Report]:
     """Runs one episode in each lane."""
-    steps = problem.transitions(params, key, lanes)
+    steps = problem.runner.episodes(params, lanes.keys(key), successors=True)
     rewards, weight = problem.rewards(steps), problem.clock.weight(jnp.arange(len(steps.alive)))
     returns = lanes.mean(contract(weight, rewards))
     report = problem.report(params, steps, lanes, returns, lanes.size, steps.alive.sum())

@@ -1,135 +1,130 @@
 """A folder that a run saves itself to, and resumes from."""
 
-import concurrent.futures
-import pathlib
-import shutil
 import time
-from typing import Any
+from collections.abc import Callable
+from operator import itemgetter
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
-from regrew.core import checks
-from regrew.core.programs import Program
+from regrew.core.arrays import on_host
 from regrew.core.reports import Status
-from regrew.core.types import Key, Metrics
-from regrew.training import storage
-from regrew.training.history import OPENING, first_rows, joined, length, open_alike
-from regrew.training.loop import reported_point
-from regrew.training.run import Position
-from regrew.training.storage import CheckpointError
+from regrew.core.types import Metrics, Params
+from regrew.storage.folder import RUN, SWEEP, Folder
+from regrew.storage.saves import Arrays, CheckpointError, Path, Save, matched
+from regrew.training import history, loading, loop
+from regrew.training.identity import OPENING, Identity, open_alike
+from regrew.training.run import Position, Run
 
 SECONDS = 5.0  # between saves, at least
 _SHARE = 0.02  # of the run's time that saving may take
 
 
 class Checkpoint:
-    """Holds the two latest saves, `step_<number>`, each the solution, the loop's position and the history.
+    """The saves of one run, which starts from `params` after `first` steps."""
 
-    A run is known by its key and start, and by its compiled program with the constants in it. A program's
-    text changes with the versions of the libraries, so across versions, its first steps stand in for it.
-    """
+    def __init__(self, path: Path, identity: Identity, params: Params, first: int) -> None:
+        self.folder, self.identity, self.params, self.first = Folder(path), identity, params, first
+        self.saved, self.first_move, self.next = first, None, time.monotonic() + SECONDS
 
-    def __init__(self, folder: storage.Path, program: Program, start: Position, key: Key) -> None:
-        checks.optional("orbax.checkpoint", "checkpoint")
-        self.folder, self.start, self.first = pathlib.Path(folder), start, None
-        self.program, self.key = program, key
-        self.identity = {
-            "key": storage.digest(key),
-            "start": storage.digest(start.steps, *jax.tree.leaves(start.params)),
-            "method or its settings": program.digest + storage.digest(*program.constants),
-        }
-        self.versions = storage.versions()
-        self.writer = concurrent.futures.ThreadPoolExecutor(1)
-        self.writing, self.saved, self.next = None, -1, time.monotonic() + SECONDS
+    def resume(
+        self, start: Position, begin: Callable[[], Position], advance: Callable[..., tuple[Position, Metrics]]
+    ) -> tuple[Position, Metrics] | None:
+        """Returns where the folder's run stands, if it has one, laid out as `start` is.
 
-    def resume(self, history: Metrics, last: int) -> tuple[Position, Metrics]:
-        """Returns where the folder's run stands; the start and `history` if it has none."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if not (saves := storage.saves(self.folder)):
-            return self.start, history
+        `advance(begin(), steps)` repeats its first steps.
+        """
+        self.folder.close()
+        if self.folder.saves(SWEEP):
+            raise CheckpointError(f"{self.folder.path} holds a sweep; choose another folder")
+        if not (paths := list(self.folder.saves(RUN).values())):
+            return None
         try:
-            arrays, details = storage.read(saves[-1])
+            save = Save(paths[-1])
+            arrays = save.arrays(like={"params": self.params, "iterate": self.params, "state": start.state})
         except CheckpointError as error:
-            remedy = f"resume from {saves[-2].name}" if len(saves) > 1 else "start again"
+            remedy = f"resume from {paths[-2].name}" if len(paths) > 1 else "start again"
             raise CheckpointError(f"{error}. Remove it to {remedy}") from error
-        arrays, names = arrays[details["params"] :], details["history"]
-        saved = dict(zip(names, arrays[-len(names) :], strict=True))
-        self._require_same(details, saved)
-        position = storage.shaped_like(self.start, arrays[: -len(names)])
-        self.saved, self.first = int(position.steps), details["first step"]
-        if self.saved > last:
-            raise CheckpointError(f"{self.folder} holds {self.saved} steps of this run, more than the {last} asked for")
-        if position.status != Status.STOPPED:  # trouble with the host may have passed
-            position = position._replace(status=self.start.status)
-        return position, saved
 
-    def note(self, position: Position, pieces: list[Metrics]) -> None:
-        """Takes the run as it stands between chunks, and starts a save in the background if one is due."""
-        if self.first is None and int(position.steps) == int(self.start.steps) + 1:
-            self.first = _summary(self.start, position)
-        if time.monotonic() >= self.next and (self.writing is None or self.writing.done()):
-            self._begin(position, pieces)
+        def opens_alike() -> bool:
+            rows = loading.run_of(save, arrays, None).history
+            saved = {name: column[self.first :][:OPENING] for name, column in rows.items()}
+            position, again = advance(begin(), 1)
+            if not np.allclose(self._moves(position), save.details["first step"], 1e-3, 1e-9):
+                return False
+            again = history.joined([again, advance(position, history.length(saved) - 1)[1]])
+            return history.length(again) == history.length(saved) and open_alike(saved, again)
 
-    def finish(self, position: Position, pieces: list[Metrics]) -> None:
         try:
-            with self.writer:
-                self._begin(position, pieces)
-                self._wait()
-        finally:
-            if jax.process_count() > 1:  # or another process could resume from the save before
-                multihost_utils.sync_global_devices("regrew checkpoint")
-
-    def _begin(self, position: Position, pieces: list[Metrics]) -> None:
-        self._wait()
-        if jax.process_index() == 0 and int(position.steps) > max(self.saved, int(self.start.steps)):
-            params, position = jax.device_get((reported_point(position), position))
-            self.writing = self.writer.submit(self._write, params, position, pieces)
-
-    def _wait(self) -> None:
-        writing, self.writing = self.writing, None
-        if writing is not None:
-            writing.result()
-
-    def _write(self, params: Any, position: Position, pieces: list[Metrics]) -> None:
-        began, history = time.monotonic(), joined(pieces)
-        details = {
-            "tree": storage.described(params),
-            "params": len(jax.tree.leaves(params)),
-            "history": list(history),
-        }
-        details |= {"identity": self.identity, "versions": self.versions, "first step": self.first}
-        arrays = [*jax.tree.leaves((params, position)), *history.values()]
-        storage.write(self.folder / f"step_{int(position.steps):010d}", arrays, details)
-        for old in storage.saves(self.folder)[:-2] + list(self.folder.glob(".step_*.partial")):
-            shutil.rmtree(old)
-        self.saved, self.next = int(position.steps), began + max(SECONDS, (time.monotonic() - began) / _SHARE)
-
-    def _require_same(self, details: dict[str, Any], saved: Metrics) -> None:
-        other = [name for name, digest in self.identity.items() if details["identity"][name] != digest]
-        upgraded = other == ["method or its settings"] and details["versions"] != self.versions
-        # Python code may be noisy, so its first steps need not repeat.
-        if upgraded and (self.program.calls_host or self._opens_as(details["first step"], saved)):
-            return
-        if other:
+            if difference := self.identity.difference(save.details, opens_alike):
+                raise CheckpointError(difference)
+            run, state = loading.run_of(save, arrays, self.params), matched(start.state, arrays, "state")
+        except CheckpointError as error:
             raise CheckpointError(
-                f"{self.folder} holds a different run: its {' and '.join(other)} differ. Choose another "
-                "folder; rg.load reads that run's parameters"
-            )
+                f"{self.folder.path} holds a different run: {error}. Choose another folder. To go on from its "
+                f"parameters and history, call rg.train(method, rg.load_run({str(self.folder.path)!r}), key, steps)"
+            ) from None
+        self.saved, self.first_move = run.steps, save.details["first step"]
+        status = Status.STOPPED if run.status == Status.STOPPED else Status.OK  # trouble with the host may have passed
+        outputs = {name: run.outputs.get(name, output) for name, output in start.outputs.items()}
+        return jax.device_put(Position(run.iterate, state, np.int32(run.steps), np.int32(status), outputs)), run.history
 
-    def _opens_as(self, move: list[float], saved: Metrics) -> bool:
-        opening = {name: rows[int(self.start.steps) :][:OPENING] for name, rows in saved.items()}
-        first, _ = self.program(self.start, self.key, np.int32(1))
-        _, rows = self.program(self.start, self.key, np.int32(length(opening)))
-        again = first_rows(rows, length(opening))
-        return np.allclose(_summary(self.start, first), move, 1e-3, 1e-9) and open_alike(opening, again)
+    def is_due(self, position: Position) -> bool:
+        """Takes the run as it stands between chunks, and says whether it is time to save."""
+        if self.first_move is None and int(position.steps) == self.first + 1:
+            self.first_move = self._moves(position)
+        return time.monotonic() >= self.next
+
+    def save(self, position: Position, pieces: list[Metrics]) -> None:
+        if (steps := int(position.steps)) > self.saved:
+            began, details = time.monotonic(), self.identity.details | {"first step": self.first_move}
+            self.folder.write(RUN, steps, vars(loop.finished(position, history.joined(pieces))), details)
+            self.saved, self.next = steps, began + max(SECONDS, (time.monotonic() - began) / _SHARE)
+
+    def _moves(self, position: Position) -> list[float]:
+        """Returns how far each parameter has moved from the start."""
+        pairs = zip(
+            map(on_host, jax.tree.leaves(self.params)), map(on_host, jax.tree.leaves(position.params)), strict=True
+        )
+        return [
+            float(np.linalg.norm(np.subtract(new, old, where=new != old, out=np.zeros(old.shape))))
+            for old, new in pairs
+        ]
 
 
-def _summary(start: Position, first: Position) -> list[float]:
-    """Returns how far the first step moved each parameter."""
-    pairs = zip(*jax.device_get((jax.tree.leaves(start.params), jax.tree.leaves(first.params))), strict=True)
-    return [
-        float(np.linalg.norm(np.subtract(new, old, where=new != old, out=np.zeros(np.shape(old)))))
-        for old, new in pairs
-    ]
+def saved_members(folder: Folder, identity: Identity, shapes: Run, opening: Callable[[int, int], Metrics]) -> list[Run]:
+    """Returns a sweep's saved chunks, which may differ in size. `opening(first, size)` repeats their first steps."""
+    if folder.saves(RUN):
+        raise CheckpointError(f"{folder.path} holds a run; choose another folder")
+    pieces, done = [], 0
+    for first, path in folder.saves(SWEEP).items():
+        try:
+            if first != done:
+                raise CheckpointError(f"{path} follows a chunk that is missing")
+            arrays = (save := Save(path)).arrays()
+        except CheckpointError as error:
+            raise CheckpointError(f"{error}. Remove it and those after it to run them again") from error
+        size = len(arrays["steps"])
+        like = jax.tree.map(lambda leaf, size=size: jax.ShapeDtypeStruct((size, *leaf.shape), leaf.dtype), shapes)
+        arrays = {
+            name.replace("outputs/?/point/", "outputs/").replace("?/seen", "#"): array for name, array in arrays.items()
+        }
+
+        def piece(like: Run = like, arrays: Arrays = arrays) -> Run:
+            return jax.device_get(Run(**{name: matched(part, arrays, name) for name, part in vars(like).items()}))
+
+        def opens_alike(first: int = first, size: int = size) -> bool:
+            """Rounding may tip a rare discrete sample, so one member in ten may differ."""
+            both = jax.tree.map(lambda rows: np.asarray(rows[:, :OPENING]), (piece().history, opening(first, size)))
+            return bool(np.mean([open_alike(*jax.tree.map(itemgetter(i), both)) for i in range(size)]) >= 0.9)
+
+        try:
+            if difference := identity.difference(save.details, opens_alike):
+                raise CheckpointError(difference)
+            pieces.append(piece())
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{folder.path} holds a different sweep: {error}. Choose another folder; rg.load_run reads its members"
+            ) from None
+        done += size
+    return pieces

@@ -1,113 +1,153 @@
 """The eager loop: call a compiled chunk for a moment at a time, and between calls do what needs Python."""
 
 import contextlib
+import signal
+import threading
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from regrew.core import checks, devices, host, programs
-from regrew.core.control import equations, hoist
-from regrew.core.reports import Report, Status
+from regrew.core import devices, programs
+from regrew.core.arrays import bytes_of, frozen
+from regrew.core.closures import Closure
+from regrew.core.reports import Status
 from regrew.core.types import Key, Metrics
 from regrew.training import history, loop
 from regrew.training import progress as bars
 from regrew.training.checkpoint import Checkpoint
 from regrew.training.run import Position, Run, TrainingError
 
-_CHUNK_BYTES = 2**18
 _LONG_LOOP = 32
 
 
-class Compiled(NamedTuple):
-    program: programs.Program  # (position, key, steps) -> position, rows
-    capacity: int  # the most steps of one call
-    row_bytes: int
+class Driver:
+    """Runs a traced step. A large position is donated, so that it is updated in place and held once.
 
-    def __call__(self, position: Position, key: Key, steps: int) -> tuple[Position, Report]:
-        """Takes up to `steps` steps, and ends at the last good one."""
-        following, rows = self.program(position, key, np.int32(steps))
-        if self.program.calls_host or int(following.status) < Status.NOT_FINITE:
-            return following, rows
-        good, rows = self(position, key, int(following.steps) - int(position.steps) - 1)
-        return good._replace(status=following.status), rows
+    Args:
+        step: `(position, key) -> (position, row)`.
+        key: The run's key.
+        begin: Makes the first position, in arrays that are the loop's own.
+        owner: See `programs.program`.
+    """
 
-
-def compiled(recipe: loop.Recipe, start: Position, key: Key) -> Compiled | None:
-    """Returns the recipe's loop, or None if the method closes over values that are being traced."""
-
-    def make() -> Compiled | None:
-        advance, constants = hoist(recipe.advance, start, key, numbers=True)
-        if checks.is_traced(constants):
-            return None
-        row = jax.tree.leaves(advance.shapes[1])
-        row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in row)
-        capacity = max(1, _CHUNK_BYTES // max(row_bytes, 32))
-
-        def chunk(constants: list[Any], *args: Any) -> Any:
-            return loop.chunk(advance, constants, capacity, *args)
-
+    def __init__(self, step: Closure, key: Key, begin: Callable[[], Position], owner: object) -> None:
+        self.step, self.key, self.begin = frozen(step.with_floats_as_constants()), key, begin
+        self.donates, self.capacity = loop.is_large(step), loop.capacity(step)
         # A step that holds a long loop, such as a rollout, spends its time starting kernels, not inside them.
-        hurried = any(equation.params.get("length", 0) >= _LONG_LOOP for equation in equations(advance.jaxpr))
-        return Compiled(programs.build(chunk, constants, start, key, np.int32(0), hurried=hurried), capacity, row_bytes)
+        cpu = programs.FAST_COMPILE if max(step.trace.parameter("length"), default=0) >= _LONG_LOOP else ()
+        cpu, donated = (programs.SMALL_MEMORY, (1,)) if self.donates else (cpu, ())
+        self.program = programs.program(loop.chunk, self.step, owner, cpu, donate_argnums=donated)
+        self.row_bytes = bytes_of(step.trace.shapes[1])
 
-    return programs.remembered(recipe.method.update, recipe.settings, (start, key), make)
+    def advance(self, position: Position, steps: int) -> tuple[Position, Metrics]:
+        """Takes up to `steps` steps, and returns the rows of the good ones."""
+        first = int(position.steps)
+        with jax.debug_nans(False):  # the loop finds them itself, and a monitor's gaps are NaN on purpose
+            position, rows = self.program(self.step, position, self.key, np.int32(min(steps, self.capacity)))
+        return position, history.first_rows(rows, int(position.steps) - first - self._spoiled(position))
 
-
-def drive(
-    chunk: Compiled,
-    position: Position,
-    earlier: Metrics,
-    key: Key,
-    steps: int,
-    folder: Checkpoint | None,
-    progress: bool | None,
-    callback: Callable[[int, Metrics], None] | None,
-) -> Run:
-    last = int(position.steps) + steps
-    if folder is not None:
-        position, earlier = folder.resume(earlier, last)
-    done, status, size, pieces = int(position.steps), Status(int(position.status)), 1, [earlier]
-    catching = host.catching() if chunk.program.calls_host else contextlib.nullcontext([])
-    with bars.bar(progress, steps, steps - (last - done)) as bar, catching as errors:
-        try:
-            while status == Status.OK and not errors and (done < last or not pieces[-1]):
-                began = time.perf_counter()
-                following, rows = chunk(position, key, min(size, last - done))
-                reached, code = int(following.steps), int(following.status)
-                size = _next_size(chunk, size, time.perf_counter() - began)
-                rows = history.first_rows(rows, reached - done)
-                # One statement with no call in it, so that Ctrl-C cannot part the position from its history.
-                position, pieces, first, done = following, [*pieces, rows], done, reached
-                status = Status(code)
-                bars.show(bar, rows)
-                if callback is not None:
-                    for index in range(done - first):
-                        callback(first + index + 1, {name: column[index] for name, column in rows.items()})
+    def run(
+        self,
+        position: Position,
+        earlier: Metrics,
+        bar: Any,
+        last: int,
+        folder: Checkpoint | None,
+        callback: Callable[[int, Metrics], None] | None,
+        errors: list[BaseException],
+    ) -> Run:
+        done, size, pieces = int(position.steps), 1, [earlier]
+        with jax.debug_nans(False):
+            self.program.require_memory(self.step, position, self.key, np.int32(0))
+        with deferred(signal.SIGTERM, folder is not None) as terminated:
+            try:
+                while int(position.status) == Status.OK and not errors and (done < last or not pieces[-1]):
+                    began, first = time.perf_counter(), done
+                    with deferred(signal.SIGINT, self.donates):
+                        following, rows = self.advance(position, min(size, last - done))
+                        size = self._next_size(size, time.perf_counter() - began)
+                        if self._spoiled(following):
+                            status, good, following = following.status, int(following.steps) - 1, None
+                            following = self._repeated(position, good, folder)._replace(status=status)
+                        reached = first + history.length(rows)
+                        # One statement with no call in it, so that Ctrl-C cannot part the position from its history.
+                        position, pieces, done = following, [*pieces, rows], reached
+                    bars.show(bar, rows)
+                    for index in range(0 if callback is None else done - first):
+                        callback(first + index + 1, {name: column[index] for name, column in rows.items()})  # pyright: ignore
+                    size, due, stop = _agreed(size, folder is not None and folder.is_due(position), bool(terminated))
+                    if stop:
+                        raise KeyboardInterrupt
+                    if due and folder is not None:
+                        folder.save(position, pieces)
+            except (KeyboardInterrupt, Exception) as error:
+                errors.append(error)
+            if position.steps.is_deleted():  # the call itself failed, with the position in its hands
+                position = self._repeated(position, 0 if self.step.trace.calls_host else done, folder)
+            rows = history.joined(pieces)
+            rows = {name: column[: len(column) - done + int(position.steps)] for name, column in rows.items()}
+            try:
                 if folder is not None:
-                    folder.note(position, pieces)
-        except (KeyboardInterrupt, Exception) as error:
-            errors.append(error)
+                    folder.save(position, [rows])
+                    folder.folder.close()
+            except OSError as error:
+                errors.append(error)
+        return _ended(position, rows, errors[0] if errors else None)
+
+    def _spoiled(self, position: Position) -> bool:
+        """Only a step that calls Python discards its own trouble, since that costs a pass over the state."""
+        return int(position.status) >= Status.NOT_FINITE and not self.step.trace.calls_host
+
+    def _repeated(self, position: Position, steps: int, folder: Checkpoint | None) -> Position:
+        """Runs again up to a step: from `position`, or if that was donated, from the latest save or the start."""
+        if position.steps.is_deleted():
+            saved = folder and folder.resume(position, self.begin, self.advance)
+            position = saved[0] if saved else self.begin()
+        while int(position.steps) < steps and int(position.status) != Status.STOPPED:
+            following, _ = self.advance(position, steps - int(position.steps))
+            if self._spoiled(following):  # an accelerator's sums are not repeatable, so trouble may come sooner
+                return self._repeated(position, int(following.steps) - 1, folder)
+            position = following
+        return position
+
+    def _next_size(self, size: int, took: float) -> int:
+        """Short calls keep the bar lively. But a CPU call maps its memory anew, at about a second a gigabyte."""
+        mapping = (self.program.working_bytes or 0) / 1e9 if devices.on_cpu() else 0
+        return int(np.clip(size * np.clip(100 * mapping, 0.2, 10) / took, 1, self.capacity))
+
+
+@contextlib.contextmanager
+def deferred(number: signal.Signals, wanted: bool) -> Iterator[list[int]]:
+    """Holds a signal back until the block ends. The list says whether it has come."""
+    received: list[int] = []
+    previous = signal.getsignal(number)
+    if not wanted or previous in (None, signal.SIG_IGN) or threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+    signal.signal(number, lambda number, _frame: received.append(number))
     try:
-        if folder is not None:
-            folder.finish(position, pieces)
-    except OSError as error:
-        errors.append(error)
-    return _ended(position, done, status, history.joined(pieces), errors[0] if errors else None)
+        yield received
+    finally:
+        signal.signal(number, previous)
+        if received:
+            signal.raise_signal(number)
 
 
-def _next_size(chunk: Compiled, size: int, took: float) -> int:
-    """Short calls keep the bar lively. But on a CPU each call maps its memory anew, at about a second a gigabyte."""
-    mapping = chunk.program.working_bytes / 1e9 if devices.on_cpu() else 0
-    size = int(np.clip(size * np.clip(50 * mapping, 0.2, 10) / took, 1, chunk.capacity))
-    # Processes must take the same steps in each call, though their clocks differ.
-    return size if jax.process_count() == 1 else int(multihost_utils.broadcast_one_to_all(np.int32(size)))
+def _agreed(*values: int) -> list[int]:
+    """Processes must step, save and stop together, though their clocks and signals differ."""
+    return (
+        list(values)
+        if jax.process_count() == 1
+        else multihost_utils.process_allgather(np.int32(values)).max(0).tolist()
+    )
 
 
-def _ended(position: Position, steps: int, status: Status, rows: Metrics, error: BaseException | None) -> Run:
+def _ended(position: Position, rows: Metrics, error: BaseException | None) -> Run:
+    steps, status = int(position.steps), Status(int(position.status))
     if error is not None:
         status = Status.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Status.HOST_ERROR
     run = loop.finished(position._replace(steps=steps, status=status), rows)  # pyright: ignore

@@ -8,9 +8,6 @@ import numpy as np
 from regrew.core.reports import Report
 from regrew.core.types import Metrics
 
-OPENING = 2  # steps that stand for a method: the second draws where the first update led
-_TOLERANCES = {"reward": 1e-3, "cost": 1e-3, "samples": 0.05, "env_steps": 0.05, "divergence": 0.05}
-
 
 def first_rows(rows: Report, taken: int) -> Metrics:
     """Returns the rows that a chunk filled, as NumPy arrays with exact counts."""
@@ -31,13 +28,3 @@ def joined(pieces: list[Metrics], numpy: Any = np) -> Metrics:
         return piece[name] if name in piece else numpy.full((length(piece), *examples[name].shape[1:]), np.nan)
 
     return {name: numpy.concatenate([column(piece, name) for piece in pieces]) for name in examples}
-
-
-def open_alike(saved: Metrics, again: Metrics) -> bool:
-    """Says whether two histories of a run's first steps agree, but for what another compiler rounds otherwise."""
-    # Whether the steered PAGE keeps its first correction is a matter of tuning, which differs between releases.
-    rows = OPENING if np.array_equal(saved.get("refreshed", 0), again.get("refreshed", 0)) else 1
-    return all(
-        np.allclose(saved[name][:rows], again[name][:rows], _TOLERANCES[name], 1e-6, equal_nan=True)
-        for name in saved.keys() & again.keys() & _TOLERANCES.keys()
-    )

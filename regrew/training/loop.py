@@ -3,23 +3,30 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from regrew.core import checks, devices
-from regrew.core.control import Pure, anywhere, select, zeros_of
+from regrew.core import checks, devices, keys
+from regrew.core.arrays import bytes_of
+from regrew.core.closures import Closure, hoist
+from regrew.core.control import anywhere, select
 from regrew.core.params import statistics_of, with_statistics
 from regrew.core.reports import Report, Status
 from regrew.core.types import Array, Key, Method, Metrics, Params
-from regrew.training import lookahead
 from regrew.training.run import Output, Position, Run
 from regrew.training.step import reported_step, solution
 
-_Loop = tuple[Array, Position, Report]  # the steps taken in this call, the position, and their rows
-_BLOCK = 64  # steps whose random numbers are drawn together
-_MONITOR, _OUTPUT = 2**30 + 16, 2**30 + 17  # folded into a step's key, clear of the samples' indices
+LARGE_BYTES = 2**24
+_CHUNK_BYTES = 2**18  # of history
+_BLOCK = 64  # steps between exit tests on an accelerator
+
+
+class _Loop(NamedTuple):
+    taken: Array
+    position: Position
+    rows: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +38,6 @@ class Recipe:
     monitor: Callable[[Params, Key], Metrics] | None
     every: int
     output: str
-
-    @property
-    def settings(self) -> tuple[Any, ...]:
-        """What a compiled loop depends on, besides the method."""
-        return self.until, self.monitor, self.every, self.output
 
     def advance(self, position: Position, key: Key) -> tuple[Position, Report]:
         """Takes a step, whatever comes of it. The position's status says whether it may be kept."""
@@ -56,9 +58,8 @@ class Recipe:
         return {self.output: earlier.get(self.output, Output(point, jnp.int32(0)))}
 
     def _monitored(self, point: Params, key: Key, steps: Array, report: Report) -> Metrics:
-        @jax.jit(inline=True)
         def look(point: Params, key: Key) -> Metrics:
-            values = self.monitor(point, jax.random.fold_in(key, _MONITOR))  # pyright: ignore
+            values = self.monitor(point, jax.random.fold_in(key, keys.MONITOR))  # pyright: ignore
             if not isinstance(values, dict):
                 raise TypeError(f"monitor must return a dict; got {type(values).__name__}")
             if taken := set(values) & {*report.metrics, *report.counts}:
@@ -67,15 +68,15 @@ class Recipe:
 
         if self.every == 1:
             return look(point, key)
-        due = steps % self.every == 0
-        missing = jax.tree.map(lambda zeros: zeros + jnp.nan, zeros_of(look, point, key))
-        return select(due, jax.lax.cond(anywhere(due), look, lambda *_: missing, point, key), missing)
+        due, traced = steps % self.every == 0, hoist(look, point, key)
+        missing = jax.tree.map(lambda value: jnp.full(value.shape, jnp.nan, value.dtype), traced.trace.shapes)
+        return select(due, jax.lax.cond(anywhere(due), lambda: traced(point, key), lambda: missing), missing)
 
 
 def _gathered(name: str, output: Output, point: Params, key: Key) -> Output:
     count = output.seen + 1
     if name == "random":
-        chosen = jax.random.randint(jax.random.fold_in(key, _OUTPUT), (), 0, count) == 0
+        chosen = jax.random.randint(jax.random.fold_in(key, keys.OUTPUT), (), 0, count) == 0
         return Output(select(chosen, point, output.point), count)
 
     def averaged(mean: Array, new: Array) -> Array:
@@ -98,57 +99,53 @@ def finished(position: Position, history: Metrics) -> Run:
     return Run(reported_point(position), state, steps, status, history, params, outputs)
 
 
-def chunk(
-    advance: Pure, constants: list[Any], capacity: int, position: Position, key: Key, steps: Array
-) -> tuple[Position, Report]:
-    """Takes up to `steps` ≤ `capacity` steps, and returns their rows. One program serves any number.
+def capacity(step: Closure) -> int:
+    """Returns the most steps of one chunk."""
+    return max(1, _CHUNK_BYTES // max(bytes_of(step.trace.shapes[1]), 32))
 
-    Discarding a step that meets trouble costs a pass over the state at every step, so it is done only where the
-    program calls Python. Any other can be run again, up to the step before.
+
+def is_large(step: Closure) -> bool:
+    """Says whether a second copy of the position would matter."""
+    return bytes_of(step.trace.shapes[0]) > LARGE_BYTES
+
+
+def chunk(step: Closure, position: Position, key: Key, steps: Array) -> tuple[Position, Report]:
+    """Takes up to `steps` steps, and returns their rows. One program serves any number up to the capacity.
+
+    It ends after a step that meets trouble. Only where that calls Python, and cannot be repeated, is it discarded.
     """
-    draw, rest = lookahead.split(advance, len(constants))
-    rows = jax.tree.map(lambda row: jnp.zeros((capacity, *row.shape), row.dtype), advance.shapes[1])
-    at = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-    put = functools.partial(jax.lax.dynamic_update_index_in_dim, allow_negative_indices=False)
-    first = position.steps
+    rows = jax.tree.map(lambda row: jnp.zeros((capacity(step), *row.shape), row.dtype), step.trace.shapes[1])
+    put = functools.partial(jax.lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
-    def before(end: Array) -> Callable[[_Loop], Array]:
-        return lambda loop: (loop[0] < end) & (loop[1].status == Status.OK)
+    def running(loop: _Loop, ahead: int = 1) -> Array:
+        return (loop.taken + ahead <= steps) & (loop.position.status == Status.OK)
 
-    def block(loop: _Loop) -> _Loop:
-        start = loop[0] - (first + loop[0]) % _BLOCK  # blocks are aligned, so that a resumed run has the same bits
-        drawn = jax.vmap(draw, (None, 0))(constants, _keys(key, first + start, _BLOCK))
+    def body(loop: _Loop) -> _Loop:
+        new, row = step(loop.position, jax.random.fold_in(key, loop.position.steps))
+        if step.trace.calls_host:
+            new = select(new.status < Status.NOT_FINITE, new, loop.position)._replace(status=new.status)
+        return _Loop(loop.taken + 1, new, jax.tree.map(lambda rows, row: put(rows, row, loop.taken), loop.rows, row))
 
-        def body(loop: _Loop) -> _Loop:
-            index, position, rows = loop
-            new, row = rest(constants, position, [at(column, index - start) for column in drawn])
-            if advance.calls_host:
-                new = select(new.status < Status.NOT_FINITE, new, position)._replace(status=new.status)
-            return index + 1, new, jax.tree.map(lambda rows, row: put(rows, row, index, 0), rows, row)
+    def blind(_: Array, loop: _Loop) -> _Loop:
+        new = body(loop)
+        return select(running(loop), new._replace(rows=None), loop._replace(rows=None))._replace(rows=new.rows)
 
-        def stepwise(loop: _Loop) -> _Loop:
-            return jax.lax.while_loop(before(jnp.minimum(start + _BLOCK, steps)), body, loop)
-
-        def blind(_: Array, loop: _Loop) -> _Loop:
-            *moved, rows = body(loop)
-            return *select(loop[1].status == Status.OK, tuple(moved), loop[:2]), rows
-
-        if devices.on_cpu() or advance.calls_host or advance.branches:
-            return stepwise(loop)
+    loop = _Loop(jnp.int32(0), position, rows)
+    if not (devices.on_cpu() or step.trace.calls_host or step.trace.operations & {"cond", "while"} or is_large(step)):
         # An exit test is a trip to the host, so a whole block is run without any, and stands still after a stop.
-        whole = (loop[0] == start) & (start + _BLOCK <= steps)
-        return jax.lax.cond(whole, functools.partial(jax.lax.fori_loop, 0, _BLOCK, blind), stepwise, loop)
-
-    return jax.lax.while_loop(before(steps), block, (jnp.int32(0), position, rows))[1:]
+        block = functools.partial(jax.lax.fori_loop, 0, _BLOCK, blind)
+        loop = jax.lax.while_loop(functools.partial(running, ahead=_BLOCK), block, loop)
+    loop = jax.lax.while_loop(running, body, loop)
+    return loop.position, loop.rows
 
 
 def scan(
-    advance: Pure, constants: list[Any], position: Position, key: Key, steps: int, on_step: Callable[[Array], None]
+    step: Closure, position: Position, key: Key, steps: int, on_step: Callable[[Array], None]
 ) -> tuple[Position, Metrics]:
     """Takes `steps` steps under any transformation. After a stop, rows repeat the last and cost nothing."""
 
     def attempt(position: Position, row: Report, key: Key) -> tuple[Position, Report]:
-        new, new_row = advance(constants, position, key)
+        new, new_row = step(position, key)
         running = position.status == Status.OK  # in a sweep, other members may be the ones still running
         good = running & (new.status < Status.NOT_FINITE)
         status = jnp.where(running, new.status, position.status)
@@ -160,12 +157,8 @@ def scan(
         on_step(inputs[0] + 1)
         return (position, row), row.flat()
 
-    inputs = (jnp.arange(steps), _keys(key, position.steps, steps))
-    blank = jax.tree.map(lambda row: jnp.zeros(row.shape, row.dtype), advance.shapes[1])
+    # A step's key follows from its number, so a run does not depend on how it was cut into pieces.
+    inputs = jnp.arange(steps), jax.vmap(jax.random.fold_in, (None, 0))(key, position.steps + jnp.arange(steps))
+    blank = jax.tree.map(lambda row: jnp.zeros(row.shape, row.dtype), step.trace.shapes[1])
     (position, _), history = jax.lax.scan(body, (position, blank), inputs)
     return position, history
-
-
-def _keys(key: Key, first: Array, steps: int) -> Key:
-    """A step's key follows from its number, so a run does not depend on how it was cut into pieces."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(steps))

@@ -18,6 +18,12 @@ class Output(NamedTuple):
     seen: Array
 
 
+class StoredState(NamedTuple):
+    """A method's state as `load_run` gives it, since only the method knows its types: its `arrays` by path."""
+
+    arrays: dict[str, Any]
+
+
 class Position(NamedTuple):
     """All that the loop needs to go on."""
 

@@ -18,17 +18,17 @@ _DROP_STATE = {
 
 
 def step(method: Method, params: Params, state: Tree, key: Key) -> tuple[Params, Tree, Metrics]:
-    """Takes one step from `state`, which starts as `method.init(params)`. Pure; it compiles itself if need be.
+    """Takes one step from `state`, which starts as `method.init(params)`. It is pure.
 
     The metrics hold the method's own, the running totals "samples" and "env_steps", and "status", an
-    `rg.Status` as an integer.
+    `rg.Status` as an integer. Called eagerly it traces the method each time, so in a loop, wrap it in `jax.jit`.
     """
 
     def run(params: Params, state: Tree, key: Key) -> tuple[Params, Tree, Metrics]:
         params, state, report = reported_step(method, params, state, key)
         return params, state, report.flat() | {"status": report.status}
 
-    return programs.call(method.update, "step", run, as_params(params), state, checks.key(key))
+    return programs.call(run, as_params(params), state, checks.key(key), owner=method.update)
 
 
 def reported_step(method: Method, params: Params, state: Tree, key: Key) -> tuple[Params, Tree, Report]:
@@ -38,9 +38,8 @@ def reported_step(method: Method, params: Params, state: Tree, key: Key) -> tupl
                 f"{name} discards the state of some steps, and an estimator's state holds its counts and "
                 "memory. Wrap only the optimizer, or use a larger batch"
             )
-    with chain.one_update():
-        update = optax.with_extra_args_support(method).update
-        updates, state = update(optax.tree.zeros_like(params), state, params, key=key)
+    update = optax.with_extra_args_support(method).update
+    updates, state = update(optax.tree.zeros_like(params), state, params, key=key, notes=chain.Notes())
     report = reports.merged(state)
     statistics = statistics_of(params) if report.statistics is None else report.statistics
     moved = with_statistics(optax.apply_updates(params, updates), statistics)

@@ -1,26 +1,29 @@
 """Many runs in one compiled program."""
 
+import contextlib
 import dataclasses
-import functools
 import operator
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from regrew.core import checks, devices, programs
-from regrew.core.control import Pure, bytes_of, equations, hoist
+from regrew.core import checks, devices, host, programs, settings
+from regrew.core.arrays import bytes_of, digest, frozen, on_host
+from regrew.core.closures import Closure, hoist
 from regrew.core.reports import Status
-from regrew.core.types import Array, Key, Method, Params
-from regrew.problems.sharded import Split
+from regrew.core.types import Array, Key, Method, Metrics, Params
+from regrew.problems.sharded import SPLIT, WHOLE, over_devices
+from regrew.storage.folder import SWEEP, Folder
+from regrew.storage.saves import Path
 from regrew.training import progress as bars
-from regrew.training import storage
-from regrew.training.history import OPENING
+from regrew.training.checkpoint import saved_members
+from regrew.training.driver import deferred
+from regrew.training.identity import OPENING, Identity
 from regrew.training.run import Run
-from regrew.training.sweep_folder import SweepFolder
 from regrew.training.train import train
 
 _SAVES = 8
@@ -83,7 +86,7 @@ def sweep(
     grid: Mapping[str, Sequence[float]] | None = None,
     chunk_size: int | None = None,
     mesh: Mesh | None = None,
-    checkpoint: storage.Path | None = None,
+    checkpoint: Path | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Sweep:
@@ -116,42 +119,43 @@ def sweep(
         made = method(**{name: label[name] for name in grid or ()}) if callable(method) else method
         return train(made, params(init_key) if callable(params) else params, run_key, steps, **options)
 
-    example = {name: values[0] for name, values in labels.items()}
-    # A ready method is traced once, as by `train`. A function may make another method at each call.
-    owner = getattr(method, "update", member)
-    start = params if callable(params) else (jax.tree.structure(params), storage.digest(*jax.tree.leaves(params)))
-    settings = "sweep", start, steps, tuple(options.items())
-    pure, constants = programs.remembered(owner, settings, key, lambda: hoist(member, key, example))
-    folder = None if checkpoint is None else SweepFolder(checkpoint, pure, constants, key, example, labels)
-    total, shards = len(labels["seed"]), 1 if mesh is None else mesh.size
-    if chunk_size is None:
-        chunk_size = shards * _members_that_fit(pure, total)
-        if folder is not None and devices.on_cpu():  # where small chunks cost little
-            chunk_size = min(chunk_size, max(shards, total // _SAVES))
-    chunks = -(-total // checks.count("chunk_size", chunk_size))
-    size = shards * -(-total // (chunks * shards))
-
-    members = jax.vmap(pure, (None, None, 0))
-    if mesh is not None:
-        split = Split(mesh)
-        members = split.map(members, (split.whole, split.whole, split.lanes), split.lanes)
-
-    def chunk(first: int) -> dict[str, np.ndarray]:
+    def members(first: int, size: int) -> dict[str, np.ndarray]:
         return {name: values[np.minimum(np.arange(first, first + size), total - 1)] for name, values in labels.items()}
 
-    build = functools.partial(programs.build, members, constants, key, chunk(0))
-    opening = jax.jit(lambda label: member(key, label, min(steps, OPENING)).history)
-    pieces = [] if folder is None else folder.pieces(lambda i: opening({name: labels[name][i] for name in labels}))
-    done = sum(len(piece.steps) for piece in pieces)
-    with bars.bar(progress, total, done, unit="run") as bar:
+    def opening(first: int, size: int) -> Metrics:
+        history = jax.vmap(lambda label: member(key, label, min(steps, OPENING)).history)
+        return programs.call(history, members(first, size))
+
+    total, pieces = len(labels["seed"]), []
+    with contextlib.ExitStack() as stack:
+        caught, folder = stack.enter_context(host.catching()), None if checkpoint is None else Folder(checkpoint)
+        with settings.recording() as calls:
+            run = frozen(hoist(member, key, jax.tree.map(operator.itemgetter(0), labels)))
+        size = _chunk_size(run, total, chunk_size, 1 if mesh is None else mesh.size, folder is not None)
+        if folder is not None:
+            start = [] if callable(params) else jax.tree.leaves(params)
+            given = {"key": digest(key), "grid or seeds": ",".join(labels) + digest(*labels.values())}
+            identity = Identity(run, calls, caught.ticket, given | {"start or steps": digest(steps, *start)})
+            stack.enter_context(folder.locked(identity.name))
+            pieces = saved_members(folder, identity, run.trace.shapes, opening)
+        done = sum(len(piece.steps) for piece in pieces)
+        bar = stack.enter_context(bars.bar(progress, total, done, unit="run"))
+        terminated = stack.enter_context(deferred(signal.SIGTERM, folder is not None))
+        mapped = jax.vmap(run, (None, 0))
+        mapped = mapped if mesh is None else over_devices(mesh, mapped, (WHOLE, SPLIT), SPLIT)
+        mapped = programs.compiled(mapped, key, members(0, size), owner=getattr(method, "update", method))
         try:
-            while done < total:
-                program = programs.remembered(owner, (settings, size, mesh), key, build)
-                piece = multihost_utils.process_allgather(program(key, chunk(done)), tiled=True)
-                pieces.append(jax.tree.map(operator.itemgetter(slice(total - done)), piece))
+            while done < total and not (terminated and pieces):
+                piece = jax.tree.map(
+                    lambda leaf, left=total - done: on_host(leaf)[:left], mapped(key, members(done, size))
+                )
+                if caught.errors:
+                    raise caught.errors[0]
+                pieces.append(piece)
                 if folder is not None:
-                    folder.add(done, pieces[-1])
-                bar.update(len(pieces[-1].steps))
+                    folder.write(SWEEP, done, vars(piece), identity.details)  # pyright: ignore
+                    folder.close()
+                bar.update(len(piece.steps))
                 done += size
         except KeyboardInterrupt:
             if not pieces:
@@ -174,9 +178,14 @@ def _labels(grid: Mapping[str, Sequence[float]], seeds: int) -> dict[str, np.nda
     return dict(zip(axes, (values.ravel() for values in np.meshgrid(*axes.values(), indexing="ij")), strict=True))
 
 
-def _members_that_fit(member: Pure, total: int) -> int:
+def _chunk_size(member: Closure, total: int, size: int | None, shards: int, saving: bool) -> int:
     """Judges a member's memory by the largest operation of its traced program, which costs no compilation."""
-    results = bytes_of(member.jaxpr.outvars)
-    devices.require_memory(f"keeping {total:,} runs", 2 * results * total, "fewer runs or steps")
-    room = _CPU_CHUNK_BYTES if devices.on_cpu() else devices.available_memory() // 2
-    return max(1, room // (results + 4 * max(bytes_of(equation.outvars) for equation in equations(member.jaxpr))))
+    if size is None:
+        results = bytes_of(member.trace.shapes)
+        devices.require_memory(f"keeping {total:,} runs", 2 * results * total, "fewer runs or steps")
+        room = _CPU_CHUNK_BYTES if devices.on_cpu() else devices.available_memory() // 2
+        size = shards * max(1, room // (results + 4 * max(member.trace.sizes())))
+        if saving and devices.on_cpu():  # where small chunks cost little
+            size = min(size, max(shards, total // _SAVES))
+    chunks = -(-total // checks.count("chunk_size", size))
+    return shards * -(-total // (chunks * shards))

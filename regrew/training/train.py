@@ -1,5 +1,8 @@
 """`train`: the loop that runs any method."""
 
+import contextlib
+import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core import checks, devices, host, programs
-from regrew.core.control import hoist
+from regrew.core import checks, devices, host, meshes, programs, reports, settings
+from regrew.core.arrays import digest
+from regrew.core.closures import hoist
 from regrew.core.params import as_params
-from regrew.core.types import Key, Method, Metrics, Params
-from regrew.training import driver, history, loop
+from regrew.core.reports import Status
+from regrew.core.types import Array, Key, Method, Metrics, Params, Tree
+from regrew.storage.saves import CheckpointError, matched
+from regrew.training import history, loop
 from regrew.training import progress as bars
 from regrew.training.checkpoint import Checkpoint
-from regrew.training.run import Position, Run
+from regrew.training.driver import Driver
+from regrew.training.identity import Identity
+from regrew.training.run import Position, Run, StoredState
 
 _MOST_STEPS = 2**31 - 2**16
 
@@ -42,7 +50,7 @@ def train(
 
     Args:
         method: Any optax transform; usually an estimator chained with `proximal`, or `auto`.
-        params: Where to start, or a finished run to go on with for `steps` more.
+        params: Where to start, or a run to go on with for `steps` more. Your arrays are never invalidated.
         key: The run's PRNG key.
         steps: The most steps to take.
         until: `(metrics) -> bool`, compiled into the loop: stop after the first step where it holds.
@@ -59,37 +67,65 @@ def train(
     key, steps = checks.key(key), checks.count("steps", steps, least=0)
     checks.one_of("output", output, ("last", "random", "average"))
     recipe = loop.Recipe(method, until, monitor, checks.count("every", every), output)
-    start, earlier = _start(recipe, params)
-    chunk = None if programs.tracing((start, key)) else driver.compiled(recipe, start, key)
-    if chunk is not None:
-        if int(start.steps) + steps > _MOST_STEPS:
+    origin = _origin(method, params)
+    begin, earlier = functools.partial(_first_position, recipe, origin), origin.history
+    start = begin()
+    with contextlib.ExitStack() as stack:
+        caught = None if programs.tracing((start, key)) else stack.enter_context(host.catching())
+        with settings.recording() if caught else contextlib.nullcontext([]) as calls:
+            step = hoist(meshes.keeping_shardings(recipe.advance, (start, key)), start, key)
+        if caught is None or checks.is_traced(step):
+            if checkpoint is not None or callback is not None:
+                raise ValueError(
+                    "checkpoint and callback need train to be called eagerly, not inside jit, vmap or grad"
+                )
+            if True in step.trace.parameter("ordered") and "io_callback" in step.trace.operations:
+                key, _ = host.refuse_vmap((key, (start.params, step.constants)))
+            end, rows = loop.scan(step, start, key, steps, bars.traced(progress, steps))
+            return loop.finished(end, history.joined([earlier, rows], jnp))
+
+        driver, first, folder = Driver(step, key, begin, method.update), int(start.steps), None
+        if first + steps > _MOST_STEPS:
             raise ValueError(f"a run has at most {_MOST_STEPS:,} steps; got {steps:,}")
         if until is None:
-            devices.require_memory(f"a history of {steps:,} steps", 2 * steps * chunk.row_bytes, "fewer steps")
-        folder = None if checkpoint is None else Checkpoint(checkpoint, chunk.program, start, key)
-        return driver.drive(chunk, start, earlier, key, steps, folder, progress, callback)
-
-    if checkpoint is not None or callback is not None:
-        raise ValueError("checkpoint and callback need train to be called eagerly, not inside jit, vmap or grad")
-
-    def scan(start: Position, key: Key) -> tuple[Position, Metrics]:
-        advance, constants = hoist(recipe.advance, start, key)
-        if advance.holds_host_state:
-            key, _ = host.refuse_vmap((key, (start.params, constants)))
-        return loop.scan(advance, constants, start, key, steps, bars.traced(progress, steps))
-
-    end, rows = programs.call(method.update, (recipe.settings, steps, progress), scan, start, key)
-    return loop.finished(end, history.joined([earlier, rows], jnp))
+            devices.require_memory(f"a history of {steps:,} steps", 2 * steps * driver.row_bytes, "fewer steps")
+        if checkpoint is not None:
+            given = {"key": digest(key), "start": digest(start.steps, *jax.tree.leaves(start.params))}
+            folder = Checkpoint(checkpoint, Identity(step, calls, caught.ticket, given), origin.iterate, first)
+            stack.enter_context(folder.folder.locked(folder.identity.name))
+            start, earlier = folder.resume(start, begin, driver.advance) or (start, earlier)
+            if (saved := int(start.steps)) > first + steps:
+                raise CheckpointError(
+                    f"{checkpoint} holds {saved} steps of this run, more than the {first + steps} asked for"
+                )
+        bar = stack.enter_context(bars.bar(progress, steps, int(start.steps) - first))
+        return driver.run(start, earlier, bar, first + steps, folder, callback, caught.errors)
 
 
-def _start(recipe: loop.Recipe, params: Params | Run) -> tuple[Position, Metrics]:
-    run = params if isinstance(params, Run) else None
-    params = as_params(params) if run is None else run.iterate
-    state = programs.call(recipe.method.update, "init", recipe.method.init, params)
-    zero = jax.device_put(np.int32(0))  # steps, and Status.OK
-    if run is None:
-        return Position(params, state, zero, zero, recipe.outputs(params, {})), {}
-    if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, run.state):
+def _origin(method: Method, run: Params | Run) -> Run:
+    """Returns the run to go on with. Its state is None where the method is to make a fresh one."""
+    if not isinstance(run, Run):
+        return Run(None, None, 0, Status.OK, {}, as_params(run), {})
+    if np.ndim(run.steps):
+        raise ValueError("this is a sweep's stack of runs; pick one with jax.tree.map(lambda leaf: leaf[i], runs)")
+    shapes = hoist(meshes.keeping_shardings(method.init, (run.iterate,)), run.iterate).trace.shapes
+    if isinstance(run.state, StoredState):
+        try:
+            arrays = {f"state/{name}": array for name, array in run.state.arrays.items()}
+            return dataclasses.replace(run, state=matched(shapes, arrays, "state"))
+        except CheckpointError:
+            return dataclasses.replace(run, state=None, iterate=run.params)
+    if jax.tree.map(jnp.shape, shapes) != jax.tree.map(jnp.shape, run.state):
         raise ValueError("this run's state belongs to another method; pass run.params to start a new run there")
-    outputs = recipe.outputs(params, run.outputs)
-    return Position(params, run.state, jnp.asarray(run.steps, jnp.int32), zero, outputs), run.history
+    return run
+
+
+def _first_position(recipe: loop.Recipe, run: Run) -> Position:
+    """Returns new arrays, which the loop may donate."""
+
+    def position(params: Params, state: Tree, steps: Array, outputs: Tree) -> Position:
+        state = reports.counting_from(run.history, recipe.method.init(params)) if state is None else state
+        steps, status = jnp.asarray(steps, jnp.int32), jnp.int32(Status.OK)
+        return Position(params, state, steps, status, recipe.outputs(params, outputs))
+
+    return programs.call(position, run.iterate, run.state, run.steps, run.outputs, cpu=programs.FAST_COMPILE)

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import traceback
 
@@ -13,6 +14,7 @@ import pytest
 from cases import KEY, ascents, standard_errors
 
 import regrew as rg
+from regrew.core.closures import hoist
 from regrew.problems.data import shuffled
 
 
@@ -79,12 +81,11 @@ def test_bad_data_is_named(data, message):
 
 
 def test_data_is_an_argument_of_the_program():
-    from regrew.training import driver, loop, train
-
     data = {"x": jnp.arange(50_000.0), "y": jnp.ones(50_000)}
-    recipe = loop.Recipe(rg.page(rg.finite_sum(squared, data), 64, 8), None, None, 1, "last")
-    constants = driver.compiled(recipe, train._start(recipe, 0.0)[0], KEY).program.constants
-    assert {data["x"].unsafe_buffer_pointer()} <= {constant.unsafe_buffer_pointer() for constant in constants}
+    method = rg.page(rg.finite_sum(squared, data), 64, 8)
+    step = hoist(functools.partial(rg.step, method), 0.0, method.init(0.0), KEY)
+    assert any(constant is data["x"] for constant in step.constants)
+    assert all(array.size < 100 for array in step.trace.embedded)
 
 
 def regression(samples_per_input, **options):

@@ -15,7 +15,7 @@ import pytest
 from cases import KEY
 
 import regrew as rg
-from regrew.training import storage
+from regrew.storage.folder import RUN, Folder
 
 PROBLEM, START = cases.distance().problem, np.zeros(3, np.float32)
 
@@ -30,6 +30,10 @@ METHOD = method()
 
 def assert_same(first, second):
     jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def saves(folder):
+    return [pathlib.Path(path) for path in Folder(folder).saves(RUN).values()]
 
 
 def contents(folder):
@@ -73,9 +77,9 @@ def test_another_run_is_refused_and_nothing_is_touched(tmp_path):
 
 def test_after_an_upgrade_the_first_steps_tell_runs_apart(tmp_path):
     rg.train(METHOD, START, KEY, 5, checkpoint=tmp_path)
-    (path,) = tmp_path.glob("*/regrew.json")
+    (path,) = tmp_path.glob("*/details/regrew.json")
     details = json.loads(path.read_text())
-    details["versions"][1], details["identity"]["method or its settings"] = "0.0.1", "another compiler's text"
+    details["method"] |= {"environment": [], "program": "another release's"}
     path.write_text(json.dumps(details))
     shifted = cases.gaussian(score=lambda x: PROBLEM.score(x) + 1)  # the same moves, and other rewards
     for other in (method(0.04), method(problem=shifted)):
@@ -100,12 +104,12 @@ def test_a_run_resumes_once_its_python_score_is_mended(tmp_path):
 def test_damage_is_named_and_the_save_before_still_resumes(tmp_path, damage):
     for steps in (5, 10):
         rg.train(METHOD, START, KEY, steps, checkpoint=tmp_path)
-    latest = storage.saves(tmp_path)[-1]
+    latest = saves(tmp_path)[-1]
     if damage == "arrays":
         for path, data in contents(latest / "arrays").items():
             path.write_bytes(data[: len(data) // 2])
     else:
-        (latest / "regrew.json").write_text("{" if damage == "manifest" else '{"format": 99}')
+        (latest / "details/regrew.json").write_text("{" if damage == "manifest" else '{"format": 99}')
     with pytest.raises(rg.CheckpointError, match=r"(damaged|format 99).*step_0000000005"):
         rg.train(METHOD, START, KEY, 20, checkpoint=tmp_path)
     latest.rename(tmp_path / "aside")
@@ -116,14 +120,15 @@ def test_a_full_disk_keeps_the_earlier_save_and_the_run(tmp_path, monkeypatch):
     rg.train(METHOD, START, KEY, 5, checkpoint=tmp_path)
     before = contents(tmp_path)
 
-    def full(descriptor):
+    def full(*args, **keywords):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(os, "rename", full)
     with pytest.raises(rg.TrainingError, match="No space left") as caught:
         rg.train(METHOD, START, KEY, 10, checkpoint=tmp_path)
     assert caught.value.run.steps == 10
-    assert contents(tmp_path) == before
+    assert before.items() <= contents(tmp_path).items()
+    assert rg.load_run(tmp_path).steps == 5
 
 
 WORKER = """
@@ -140,16 +145,16 @@ def test_kill_nine_during_saves(tmp_path):
     here = pathlib.Path(__file__).parent
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (here, here.parent)))}
     for delay in np.random.default_rng(0).uniform(0, 0.3, 4):
-        known = storage.saves(tmp_path)
+        known = saves(tmp_path)
         with subprocess.Popen([sys.executable, "-c", WORKER, tmp_path], env=environment) as worker:
-            while storage.saves(tmp_path) == known:
+            while saves(tmp_path) == known:
                 assert worker.poll() is None
                 time.sleep(0.01)
             time.sleep(delay)
             worker.kill()
-    steps = int(storage.saves(tmp_path)[-1].name[5:]) + 10
+    steps = int(saves(tmp_path)[-1].name[5:]) + 10
     assert_same(rg.train(METHOD, START, KEY, steps, checkpoint=tmp_path), rg.train(METHOD, START, KEY, steps))
-    assert len(list(tmp_path.iterdir())) <= 2
+    assert len(list(tmp_path.glob("step_*"))) <= 2
 
 
 def test_a_saved_policy_is_whole(tmp_path):

@@ -1,5 +1,8 @@
+import logging
+
 import cases
 import jax
+import jax.numpy as jnp
 import matplotlib
 import numpy as np
 import optax
@@ -8,8 +11,8 @@ import pytest
 from cases import KEY
 
 import regrew as rg
+from regrew.storage.folder import Folder
 from regrew.training.sweep import member_keys
-from regrew.training.sweep_folder import SweepFolder
 
 matplotlib.use("agg")
 PROBLEM, GRID = cases.distance().problem, {"rate": [0.05, 0.1], "strength": [0.1, 0.5, 2]}
@@ -55,19 +58,15 @@ def test_a_member_that_fails_harms_no_other():
     assert np.isfinite(result.runs.params).all()
 
 
-def test_a_ready_method_is_traced_once_for_each_start():
-    traces = []
-    made = optax.chain(
-        rg.score_function(cases.gaussian(score=lambda x: traces.append(1) or x.sum()), 8), optax.sgd(0.0)
-    )
+def test_another_key_or_start_compiles_nothing(caplog):
+    made, key = optax.chain(rg.score_function(cases.gaussian(score=jnp.sum), 8), optax.sgd(0.0)), jax.random.key(5)
     rg.sweep(made, [1.0], KEY, 3, seeds=2)
-    count = len(traces)
-    other = rg.sweep(made, [1.0], jax.random.key(5), 3, seeds=2)
-    assert len(traces) == count
-    assert other[1].history["reward"][0] == pytest.approx(
-        rg.train(made, [1.0], member_keys(jax.random.key(5), 1)[1], 1).history["reward"][0]
-    )
-    np.testing.assert_array_equal(rg.sweep(made, [2.0], KEY, 3, seeds=3).runs.params, [[2.0]] * 3)
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        other = rg.sweep(made, [2.0], key, 3, seeds=2)
+    assert "XLA compilation" not in caplog.text
+    np.testing.assert_array_equal(other.runs.params, [[2.0]] * 2)
+    alone = rg.train(made, [2.0], member_keys(key, 1)[1], 1)
+    assert other[1].history["reward"][0] == pytest.approx(alone.history["reward"][0])
 
 
 def test_bad_grids_are_named():
@@ -101,16 +100,16 @@ def test_an_interrupted_sweep_resumes_and_another_is_refused(sweep, tmp_path, mo
     def run(key=KEY, steps=40, **options):
         return rg.sweep(method, init, key, steps, seeds=3, grid=GRID, checkpoint=tmp_path, **options)
 
-    def add(self, first, piece, real=SweepFolder.add):
-        real(self, first, piece)
+    def write(self, kind, first, *args, real=Folder.write):
+        real(self, kind, first, *args)
         if first:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(SweepFolder, "add", add)
+        patch.setattr(Folder, "write", write)
         assert len(run(chunk_size=4)) == 8
     resumed = run(chunk_size=6)
-    assert sorted(path.name[-2:] for path in tmp_path.iterdir()) == ["00", "04", "08", "14"]
+    assert sorted(path.name[-2:] for path in tmp_path.glob("runs_*")) == ["00", "04", "08", "14"]
     np.testing.assert_allclose(resumed.runs.params, sweep.runs.params, atol=1e-5)
     np.testing.assert_array_equal(run().runs.history["reward"], resumed.runs.history["reward"])
     assert len(rg.plot.curves(resumed).lines) == 6

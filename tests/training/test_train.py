@@ -112,7 +112,7 @@ def test_an_overflow_in_the_optimizer_is_trouble_too():
 
 
 @pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
-def test_drawing_ahead_gives_each_step_its_own_numbers(generator):
+def test_each_step_has_its_own_numbers(generator):
     key, rows = jax.random.key(3, impl=generator), np.arange(50.0)
     problem = rg.conditional(
         rows,
@@ -121,7 +121,7 @@ def test_drawing_ahead_gives_each_step_its_own_numbers(generator):
         score=jnp.multiply,
     )
     made = optax.chain(rg.score_function(problem, 4), optax.sgd(1e-3))
-    run = rg.train(made, rg.train(made, 0.0, key, 50), key, 90)  # from the middle of a block
+    run = rg.train(made, rg.train(made, 0.0, key, 50), key, 90)
     params, state, rewards = 0.0, made.init(0.0), []
     for step in range(140):
         params, state, metrics = rg.step(made, params, state, jax.random.fold_in(key, step))

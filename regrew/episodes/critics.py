@@ -1,0 +1,118 @@
+"""Critics: learned value functions. Arrays are (time, lanes, ...), and inputs are standardized observations."""
+
+import abc
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrew.core.devices import contract
+from regrew.core.parts import Part
+from regrew.core.types import Array, Scalar, Tree
+from regrew.episodes.advantages import differences, to_go
+from regrew.problems.lanes import Lanes
+
+_RANDOM_FEATURES = 64, 192  # the fewest and the most: between them, one for every two inputs
+_MOST_LINEAR = 32  # an input this short is among the features itself
+_FORGETTING = 0.95  # for each batch
+_RIDGE = 1e-4
+_PRIOR = 0.1  # samples' worth of further ridge, which steadies a fit to fewer samples than features
+
+
+class Stretch(NamedTuple):
+    """Consecutive steps of each lane."""
+
+    inputs: Array
+    next_inputs: Array
+    rewards: Array  # (time, lanes, channels): the reward, then each cost
+    terminated: Array
+    ended: Array  # terminated or truncated
+
+    def sums(self, terms: Array, factor: Scalar) -> Array:
+        """Returns Σ factorᵏ terms_{t+k}, up to the stretch's or the episode's end."""
+        return to_go(terms, jnp.where(self.ended, 0, factor)[..., None])
+
+
+class Critic(Part):
+    """A way to learn V. What it has learned is its state, which the estimator keeps."""
+
+    @abc.abstractmethod
+    def start(self, inputs: int, channels: int) -> Tree:
+        """Returns the state before any data, for inputs of this length and a value for each channel."""
+
+    @abc.abstractmethod
+    def value(self, state: Tree, inputs: Array) -> Array:
+        """Returns (channels,) values for one input."""
+
+    @abc.abstractmethod
+    def fit(self, state: Tree, inputs: Array, targets: Array, weights: Array, lanes: Lanes) -> Tree:
+        """Returns the state after regression on weighted targets. Take sums over lanes with `lanes.sum`."""
+
+    def bootstrap(
+        self, state: Tree, steps: Stretch, discount: Scalar, gae_lambda: Scalar, lanes: Lanes
+    ) -> tuple[Array, Tree]:
+        """Returns the advantages Σ (γλ)ᵏ δ_{t+k}, and the state after learning from these steps."""
+        value = jax.vmap(jax.vmap(functools.partial(self.value, state)))
+        values, ends = value(steps.inputs), steps.terminated[..., None]
+        errors = differences(steps.rewards, values, value(steps.next_inputs), discount, ends)
+        ahead = steps.sums(errors, discount * gae_lambda)
+        return ahead, self.fit(state, steps.inputs, ahead + values, jnp.ones(steps.ended.shape), lanes)
+
+
+class Equations(NamedTuple):
+    system: Array  # (features, features + channels): A beside b
+    seen: Array
+    weights: Array  # (features, channels)
+
+
+class Linear(Critic):
+    """V(s) = φ(s)·w for random features φ, where A w = b averages the equations of recent batches. It has no rate."""
+
+    def start(self, inputs: int, channels: int) -> Equations:
+        size = jax.eval_shape(_features, jnp.zeros(inputs)).size
+        return Equations(jnp.zeros((size, size + channels)), jnp.zeros(()), jnp.zeros((size, channels)))
+
+    def value(self, state: Equations, inputs: Array) -> Array:
+        return contract(_features(inputs), state.weights)
+
+    def fit(self, state: Equations, inputs: Array, targets: Array, weights: Array, lanes: Lanes) -> Equations:
+        features = _features(inputs)
+        return _solved(state, features, jnp.concatenate([features, targets], -1), weights, lanes)
+
+    def bootstrap(
+        self, state: Equations, steps: Stretch, discount: Scalar, gae_lambda: Scalar, lanes: Lanes
+    ) -> tuple[Array, Equations]:
+        """LSTD(λ). δ is linear in w, so one pass gives the traces for the fit and for the advantages."""
+        features, size = _features(steps.inputs), len(state.weights)
+        slopes = -differences(0, features, _features(steps.next_inputs), discount, steps.terminated[..., None])
+        traces = steps.sums(jnp.concatenate([slopes, steps.rewards], -1), discount * gae_lambda)
+        state = _solved(state, features, traces, jnp.ones(steps.ended.shape), lanes)
+        return traces[..., size:] - contract(traces[..., :size], state.weights), state
+
+
+def _features(inputs: Array) -> Array:
+    kernel, bias = _random_layer(inputs.shape[-1])
+    constant = jnp.full_like(inputs[..., :1], 10)  # large, so that the ridge spares it
+    linear = [inputs] if inputs.shape[-1] <= _MOST_LINEAR else []
+    return jnp.concatenate([constant, *linear, jnp.tanh(contract(inputs, kernel) + bias)], -1)
+
+
+def _solved(state: Equations, features: Array, equations: Array, weights: Array, lanes: Lanes) -> Equations:
+    """Asks that Σ φ (e·w − y) = 0 over (time, lanes), where `equations` holds e beside y."""
+    weights = lanes.masked(weights.T).T
+    features = features * (weights / lanes.combine(weights.sum()))[..., None]
+    batch = lanes.combine(contract(features, equations, ((0, 1), (0, 1))))
+    count = _FORGETTING * state.seen + 1
+    system, size = state.system + (batch - state.system) / count, len(batch)
+    ridge = _RIDGE + _PRIOR / (count * len(features) * lanes.size)
+    return Equations(system, count, jnp.linalg.solve(system[:, :size] + ridge * jnp.eye(size), system[:, size:]))
+
+
+@functools.cache
+def _random_layer(inputs: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns directions of several steepnesses, and thresholds across the data's range."""
+    random, size = np.random.default_rng(0), np.clip(inputs // 2, *_RANDOM_FEATURES)
+    kernel = random.normal(0, inputs**-0.5, (inputs, size)) * np.exp(random.uniform(-0.7, 0.7, size))
+    return kernel.astype(np.float32), random.uniform(-1.5, 1.5, size).astype(np.float32)

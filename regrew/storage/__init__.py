@@ -1,0 +1,1 @@
+"""Parameters and runs on disk, on orbax. Nothing is pickled."""
