@@ -30,7 +30,8 @@ class Program:
     """A jitted function that refuses, before it first runs, to need more memory than the device has."""
 
     def __init__(self, function: Callable[..., Tree], **options: Any) -> None:
-        self.jitted = jax.jit(lambda *args: function(*args), **options)  # JAX's caches go with the lambda
+        # JAX's caches go with the lambda. An argument that is not read may still be what names the devices.
+        self.jitted = jax.jit(lambda *args: function(*args), keep_unused=True, **options)
         self.working_bytes: int | None = None
 
     def __call__(self, *args: Tree) -> Tree:

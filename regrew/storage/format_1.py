@@ -1,5 +1,6 @@
 """The migration from format 1, which kept arrays in order and not by name."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from regrew.core.arrays import named
@@ -9,6 +10,17 @@ from regrew.storage import forms
 def is_numbered(names: Any) -> bool:
     """Says whether a field's arrays have only their order, as "#0", "#1", ..., where format 1 left no names."""
     return bool(names) and all(name.startswith("#") for name in names)
+
+
+def unmerged(folder: Any, places: Iterable[str]) -> dict[str, Any] | None:
+    """Reads the arrays of a save under a name such as `sizes=[64]`, whose files orbax could not find to merge."""
+    if not (folder / "ocdbt.process_0").exists() or (folder / "manifest.ocdbt").exists():
+        return None
+    import tensorstore
+
+    store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/ocdbt.process_0/"}}
+    arrays = {place: tensorstore.open({"driver": "zarr", "kvstore": store | {"path": place}}) for place in places}
+    return {place: array.result().read().result() for place, array in arrays.items()}
 
 
 def migrated(details: dict[str, Any]) -> dict[str, Any]:

@@ -79,7 +79,8 @@ class Save:
                 wanted[entry["place"]] = orbax().ArrayRestoreArgs(sharding=leaf.sharding)
         try:
             args = orbax().args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
-            stored = wanted and orbax().PyTreeCheckpointer().restore(self.path / "arrays", args)
+            stored = format_1.unmerged(self.path / "arrays", wanted)
+            stored = stored or (wanted and orbax().PyTreeCheckpointer().restore(self.path / "arrays", args))
             return {entry["name"]: _verified(entry, stored.get(entry["place"], [])) for entry in entries}
         except Exception as error:  # orbax and tensorstore raise all kinds, bare Exception too
             raise CheckpointError(f"{self.path} is damaged: {error}") from error
