@@ -4,32 +4,71 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from regrew.core import checks
 from regrew.core.types import Array
+from regrew.mdp import absorbing
 from regrew.mdp.iteration import MAX_ITERATIONS, Discounted, iterate
-from regrew.mdp.tabular import Tabular, as_table, distributions, require_shape, require_tabular
+from regrew.mdp.kernel import AnyKernel
+from regrew.mdp.matrices import to_matrix
+from regrew.mdp.tables import as_table, distributions, require_shape
+from regrew.mdp.tabular import Tabular, require_available, require_discounted, require_tabular
 
 _MAX_SWEEPS = 64 * MAX_ITERATIONS
 
 
 def value(mdp: Tabular, policy: Any) -> Array:
-    """Returns the expected discounted return E Σ γᵗ rₜ of action probabilities `policy` (S, A).
+    """Computes a policy's expected return, E Σ γᵗ rₜ.
+
+    Args:
+        mdp: The model.
+        policy: (S, A): action probabilities, with 0 for unavailable actions.
+
+    Returns:
+        A scalar. At a discount of 1 it is −inf or inf if the policy may lose or gain for ever.
 
     >>> mdp = Tabular([[[1.0], [1.0]]], [[0.0, 1.0]], discount=0.9)
     >>> print(f"{value(mdp, [[0.5, 0.5]]):.4f}")
     5.0000
     """
-    return _value(mdp, as_policy(mdp, policy))
+    return _defined(mdp, _value(mdp, as_policy(mdp, policy)))
 
 
 def state_values(mdp: Tabular, policy: Any) -> Array:
-    """Returns the return of `policy` from each state: V = (I − γP_π)⁻¹ r_π, of shape (S,)."""
-    return _state_values(mdp, as_policy(mdp, policy))
+    """Computes a policy's return from each state, V = (I − γP_π)⁻¹ r_π.
+
+    Args:
+        mdp: The model.
+        policy: (S, A): action probabilities, with 0 for unavailable actions.
+
+    Returns:
+        (S,). At a discount of 1 it is −inf or inf where the policy may lose or gain for ever.
+
+    >>> mdp = Tabular([[[0.5, 0.5]], [[0, 1]]], [[-1], [0]], discount=1)
+    >>> print(state_values(mdp, [[1], [1]]))
+    [-2.  0.]
+    """
+    return _defined(mdp, _state_values(mdp, as_policy(mdp, policy)))
 
 
 def occupancy(mdp: Tabular, policy: Any) -> Array:
-    """Returns (1 − γ) Σ γᵗ Pr(sₜ = s, aₜ = a) under `policy`, of shape (S, A). It sums to 1."""
-    return _occupancy(mdp, as_policy(mdp, policy))
+    """Computes a policy's discounted visits, (1 − γ) Σ γᵗ Pr(sₜ = s, aₜ = a).
+
+    Args:
+        mdp: A model with a discount below 1.
+        policy: (S, A): action probabilities, with 0 for unavailable actions.
+
+    Returns:
+        (S, A), which sums to 1.
+
+    >>> mdp = Tabular([[[0, 1]], [[0, 1]]], [[1], [0]], discount=0.75, initial=[1, 0])
+    >>> print(occupancy(mdp, [[1], [1]]).ravel())
+    [0.25 0.75]
+    """
+    policy = as_policy(mdp, policy)
+    require_discounted(mdp, "occupancy")
+    return _occupancy(mdp, policy)
 
 
 def as_policy(mdp: Tabular, policy: Any) -> Array:
@@ -37,22 +76,64 @@ def as_policy(mdp: Tabular, policy: Any) -> Array:
     require_tabular(mdp)
     policy = as_table("policy", policy)
     require_shape("policy", policy, mdp.rewards.shape, "action probabilities (S, A)")
-    return jnp.asarray(distributions("policy", policy), mdp.rewards.dtype)
+    policy = distributions("policy", policy)
+    require_available(mdp, "policy", policy)
+    return jnp.asarray(policy, mdp.rewards.dtype)
+
+
+def _defined(mdp: Tabular, values: Array) -> Array:
+    if mdp.undiscounted and not checks.is_traced(values) and np.isnan(values).any():
+        raise ValueError(
+            "at a discount of 1 the policy's total reward is undefined: it may go on for ever with both gains and "
+            "losses, whose sum has no limit. Use a discount below 1"
+        )
+    return values
 
 
 @jax.jit
 def _value(mdp: Tabular, policy: Array) -> Array:
-    return jnp.sum(mdp.initial * _state_values(mdp, policy))
+    values = _state_values(mdp, policy)
+    return jnp.sum(mdp.initial * jnp.where((mdp.initial > 0) | jnp.isfinite(values), values, 0))
 
 
 @jax.jit
 def _state_values(mdp: Tabular, policy: Array) -> Array:
-    chain = Discounted(mdp.kernel.following(policy), mdp.discount, mdp.stopping)
-    return jax.lax.custom_linear_solve(
-        lambda values: values - chain.discount * chain.kernel.expect(values),
-        jnp.sum(policy * mdp.rewards, axis=1),
-        lambda _, rewards: _accumulate(chain, rewards),
-        lambda _, source: _spread(chain, source),
+    kernel, pay = mdp.kernel.following(policy), policy * jnp.where(mdp.available, mdp.rewards, 0)
+    if mdp.undiscounted:
+        values = _total(kernel, pay)
+    else:
+        chain = Discounted(kernel, mdp.discount, mdp.stopping)
+        values = jax.lax.custom_linear_solve(
+            lambda values: values - chain.discount * chain.kernel.expect(values),
+            jnp.sum(pay, axis=1),
+            lambda _, rewards: _accumulate(chain, rewards),
+            lambda _, source: _spread(chain, source),
+        )
+    # A traced policy could not be refused for taking an unavailable action.
+    return jnp.where(jnp.any((policy > 0) & ~mdp.available), -jnp.inf, values)
+
+
+def _total(kernel: AnyKernel, pay: Array) -> Array:
+    """Returns the total reward from each state of a chain, in which each action contributes `pay` (S, A)."""
+    rewards, resolution = jnp.sum(pay, axis=1), 8 * float(jnp.finfo(pay.dtype).eps)
+
+    def classify(kernel: AnyKernel, pay: Any) -> tuple[Any, Any]:
+        gains, losses = np.maximum(pay, 0).sum(axis=1), np.maximum(-pay, 0).sum(axis=1)
+        return absorbing.limits(to_matrix(kernel), gains, losses, resolution)
+
+    limits, moving = absorbing.on_host(classify, (rewards, rewards > 0), kernel, pay)
+
+    def solve(target: Array, transpose: bool) -> Array:
+        def with_scipy(kernel: AnyKernel, moving: Any, target: Any) -> Any:
+            return absorbing.solver(to_matrix(kernel), moving, transpose)(target)
+
+        return absorbing.on_host(with_scipy, target, kernel, moving, target)
+
+    return limits + jax.lax.custom_linear_solve(
+        lambda values: values - moving * kernel.expect(values),
+        moving * rewards,
+        lambda _, target: solve(target, False),
+        lambda _, target: solve(target, True),
     )
 
 
@@ -72,7 +153,7 @@ def _occupancy(mdp: Tabular, policy: Array) -> Array:
 
 def _accumulate(chain: Discounted, rewards: Array) -> Array:
     """Solves V = rewards + γPV. It gives NaN, not a wrong answer, if the sweeps run out."""
-    end = iterate(chain, rewards, lambda residual: residual, lambda *_: chain.kernel)
+    end = iterate(chain, rewards, lambda residual: residual, lambda *_: None, lambda _: chain.kernel)
     return jnp.where(end.iterations < MAX_ITERATIONS, end.values, jnp.nan)
 
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core.control import select
-from regrew.core.types import Array, Scalar
-from regrew.mdp.kernel import Kernel
+from regrew.core.types import Array, Scalar, Tree
+from regrew.mdp.kernel import AnyKernel
 
 MAX_ITERATIONS = 100_000
 # An evaluation runs in blocks of sweeps, until its change has shrunk by the forcing factor.
@@ -27,7 +27,7 @@ _PATIENCE = 8
 class Discounted(NamedTuple):
     """A kernel P with its discount γ, and 1 − γ."""
 
-    kernel: Kernel
+    kernel: AnyKernel
     discount: Array
     stopping: Array
 
@@ -50,6 +50,7 @@ class Iterate(NamedTuple):
     values: Array  # (S,)
     advantages: Array  # (S, A): r + γP·values − values, plus `gain`
     residual: Array  # (S,): the best advantage of each state
+    policy: Tree  # one that attains it
     gain: Array  # what all residuals had in common: it is in `values` already
     bound: Array  # on the distance from `values` to the answer, but for rounding
     size: Array  # of the largest value
@@ -70,7 +71,8 @@ def iterate(
     model: Discounted,
     rewards: Array,
     best: Callable[[Array], Array],
-    greedy: Callable[[Array, Array], Kernel],
+    greedy: Callable[[Array, Array], Tree],
+    chain: Callable[[Tree], AnyKernel],
     tolerance: Scalar | None = None,
     max_iterations: int | Array = MAX_ITERATIONS,
     grain: Scalar = 0.0,
@@ -79,7 +81,8 @@ def iterate(
 
     Args:
         best: Gives each state's best advantage. Adding a constant to the advantages must add it to this.
-        greedy: Gives the chain of a policy that attains it, from the advantages and the iteration's number.
+        greedy: Gives a policy that attains it, from the advantages and the iteration's number.
+        chain: Gives that policy's kernel.
         tolerance: The error to stop at. None is twice the allowance for rounding.
         grain: The size of the terms that `best` adds up where its result is 0.
     """
@@ -93,25 +96,35 @@ def iterate(
         bound = jnp.maximum(high - gain, gain - low) / model.stopping
         values += gain / model.stopping
         size = jnp.max(jnp.abs(values)) + grain / model.stopping
-        return Iterate(values, advantages, residual - gain, gain, bound, size, jnp.maximum(peak, size), iterations)
+        # The policy is carried, or XLA would search for it again in each table that it indexes.
+        policy, peak = greedy(advantages, iterations), jnp.maximum(peak, size)
+        return Iterate(values, advantages, residual - gain, policy, gain, bound, size, peak, iterations)
+
+    # What all rewards share is set aside, so that shifting them changes neither the accuracy nor the policy.
+    start = centered(jnp.zeros(len(rewards), rewards.dtype), rewards, jnp.zeros((), rewards.dtype), jnp.int32(0))
+    offset, level, size = start.gain, start.gain / model.stopping, jnp.asarray(grain / model.stopping)
+    start = start._replace(values=jnp.zeros_like(start.values), size=size, peak=size)
+
+    def whole(at: Iterate) -> Iterate:
+        return at._replace(values=at.values + level, size=at.size + jnp.abs(level))
 
     def run(evaluate: Callable[[Discounted, Array], Array], limit: int | Array, start: Iterate) -> Iterate:
         def unfinished(at: Iterate) -> Array:
-            goal = at.rounding if tolerance is None else jnp.maximum(tolerance - at.rounding, at.rounding / 4)
+            goal = at.rounding if tolerance is None else jnp.maximum(tolerance - whole(at).rounding, at.rounding / 4)
             return ((at.bound > goal) | at.stale) & (at.iterations < limit)
 
         def improve(at: Iterate) -> Iterate:
-            move = evaluate(model._replace(kernel=greedy(at.advantages, at.iterations)), at.residual)
+            move = evaluate(model._replace(kernel=chain(at.policy)), at.residual)
             values = at.values + move
-            base, shift = select(at.stale, (rewards, values), (at.advantages - at.gain, move))
+            base, shift = select(at.stale, (rewards - offset, values), (at.advantages - at.gain, move))
+            shift = jax.lax.optimization_barrier(shift)
             return centered(values, base + model.shaping(shift), at.peak * ~at.stale, at.iterations + 1)
 
         return jax.lax.while_loop(unfinished, improve, start)
 
-    start = centered(jnp.zeros(len(rewards), rewards.dtype), rewards, jnp.zeros((), rewards.dtype), jnp.int32(0))
     if not model.factorizable:
-        return run(_sweep, max_iterations, start)
-    return run(_factorize, max_iterations, run(_sweep, jnp.minimum(max_iterations, _PATIENCE), start))
+        return whole(run(_sweep, max_iterations, start))
+    return whole(run(_factorize, max_iterations, run(_sweep, jnp.minimum(max_iterations, _PATIENCE), start)))
 
 
 def extremes(values: Array) -> tuple[Array, Array]:

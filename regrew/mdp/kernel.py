@@ -1,11 +1,15 @@
 """Transition probabilities, dense or sparse, as a linear map."""
 
 import functools
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from regrew.core import checks
 from regrew.core.devices import contract
 from regrew.core.types import Array
 
@@ -15,6 +19,14 @@ _UNROLLED = 16
 def take(table: Array, indices: Array) -> Array:
     """Returns `table[indices]` for indices known to be in range."""
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+class Block(NamedTuple):
+    """Some rows of a kernel, padded to one width. The row of a state and an action is state·A + action."""
+
+    rows: Any  # (R,), ascending
+    probabilities: Any  # (R, K)
+    next_states: Any  # (R, K)
 
 
 class Kernel(NamedTuple):
@@ -27,6 +39,10 @@ class Kernel(NamedTuple):
 
     probabilities: Array
     next_states: Array | None
+
+    @property
+    def long_rows(self) -> tuple[Block, ...]:
+        return ()
 
     def expect(self, values: Array) -> Array:
         """Returns P·values, the mean value of the next state."""
@@ -79,3 +95,97 @@ class Kernel(NamedTuple):
             return probabilities[..., k] * ((values[k] if states is None else take(values, states[..., k])) - origin)
 
         return functools.reduce(jnp.add, map(term, range(probabilities.shape[-1])))
+
+
+class Ragged(NamedTuple):
+    """A sparse kernel whose longest rows are kept apart, so that the others need not be padded to their length.
+
+    Attributes:
+        probabilities: As in `Kernel`, with zeros in the long rows.
+        next_states: As in `Kernel`.
+        long_rows: The long rows, grouped by length.
+    """
+
+    probabilities: Array
+    next_states: Array
+    long_rows: tuple[Block, ...]
+
+    @property
+    def short(self) -> Kernel:
+        return Kernel(self.probabilities, self.next_states)
+
+    def expect(self, values: Array) -> Array:
+        return self._plus_long(self.short.expect(values), lambda block: values[block.next_states])
+
+    def drift(self, values: Array) -> Array:
+        return self._plus_long(
+            self.short.drift(values), lambda block: values[block.next_states] - values[self._states(block), None]
+        )
+
+    def push(self, mass: Array) -> Array:
+        arrivals = self.short.push(mass)
+        for block in self.long_rows:
+            arrivals = arrivals.at[block.next_states].add(mass.ravel()[block.rows, None] * block.probabilities)
+        return arrivals
+
+    def choosing(self, actions: Array) -> "Ragged":
+        chosen = jax.nn.one_hot(actions, self.probabilities.shape[1], dtype=self.probabilities.dtype)
+        return self._chain(self.short.choosing(actions), chosen)
+
+    def following(self, policy: Array) -> "Ragged":
+        return self._chain(self.short.following(policy), policy)
+
+    def dense(self) -> Array:
+        table = self.short.dense()
+        flat = table.reshape(-1, len(table))
+        for block in self.long_rows:
+            flat = flat.at[block.rows[:, None], block.next_states].add(block.probabilities)
+        return flat.reshape(table.shape)
+
+    def _states(self, block: Block) -> Array:
+        return block.rows // math.prod(self.probabilities.shape[1:-1])
+
+    def _plus_long(self, means: Array, outcomes: Callable[[Block], Array]) -> Array:
+        flat = means.ravel()
+        for block in self.long_rows:
+            flat = flat.at[block.rows].add(jnp.sum(block.probabilities * outcomes(block), axis=-1))
+        return flat.reshape(means.shape)
+
+    def _chain(self, short: Kernel, policy: Array) -> "Ragged":
+        assert short.next_states is not None
+        long_rows = tuple(
+            Block(self._states(block), policy.ravel()[block.rows, None] * block.probabilities, block.next_states)
+            for block in self.long_rows
+        )
+        return Ragged(short.probabilities, short.next_states, long_rows)
+
+
+AnyKernel = Kernel | Ragged
+
+
+def blocks(kernel: AnyKernel) -> list[Block]:
+    """Returns all of a kernel's entries: first its main table, whose rows keep their shape, then its long rows."""
+    *shape, width = kernel.probabilities.shape
+    next_states = np.arange(width, dtype=np.int32) if kernel.next_states is None else kernel.next_states
+    rows = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    return [Block(rows, kernel.probabilities, next_states), *kernel.long_rows]
+
+
+def row_sums(kernel: AnyKernel, tables: Sequence[Any]) -> Any:
+    """Adds up each row of `tables`, which are laid out like `blocks(kernel)`. Unless traced, it uses float64."""
+    traced = checks.is_traced((kernel, tables))
+    main, *long = (jnp.sum(table, -1) if traced else np.asarray(table).sum(-1, np.float64) for table in tables)
+    sums: Any = main.ravel()
+    for block, part in zip(kernel.long_rows, long, strict=True):
+        sums = sums.at[block.rows].add(part) if traced else sums + np.bincount(block.rows, part, len(sums))
+    return sums.reshape(main.shape)
+
+
+def row_entries(kernel: AnyKernel, tables: Sequence[Any], state: Array, action: Array) -> Array:
+    """Returns one row of `tables`, which are laid out like `blocks(kernel)`, padded with zeros."""
+    row = state * kernel.probabilities.shape[1] + action
+    pieces = [jnp.asarray(tables[0])[state, action] if np.ndim(tables[0]) > 1 else tables[0]]
+    for block, table in zip(kernel.long_rows, tables[1:], strict=True):
+        at = jnp.minimum(jnp.searchsorted(block.rows, row), len(block.rows) - 1)
+        pieces.append(jnp.where(block.rows[at] == row, table[at], 0))
+    return jnp.concatenate(pieces)

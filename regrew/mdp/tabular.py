@@ -1,4 +1,4 @@
-"""A finite Markov decision process, and the checks on its tables."""
+"""A finite Markov decision process."""
 
 from typing import Any
 
@@ -8,53 +8,70 @@ import numpy as np
 
 from regrew.core import checks
 from regrew.core.types import Array, Key
-from regrew.mdp.kernel import Kernel
+from regrew.mdp import matrices, reading
+from regrew.mdp.kernel import AnyKernel, Kernel, blocks, row_entries, row_sums
+from regrew.mdp.tables import as_table, distributions, require_each, require_resolved, require_shape
 
-_SUM_TOLERANCE = 1e-4
-_FIELDS = ("kernel", "rewards", "discount", "stopping", "initial")
+_FIELDS = ("kernel", "rewards", "transition_rewards", "discount", "stopping", "initial")
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Tabular:
-    """A discounted MDP with S states and A actions. It is a pytree, so it passes through `jit` and `vmap`.
+    """An MDP with S states and A actions. It is a pytree, so it passes through `jit` and `vmap`.
 
     Args:
-        transitions: (S, A, S): the probability of each next state, given the state and the action.
-        rewards: (S, A): the mean reward.
-        discount: γ, in [0, 1).
+        transitions: The probability of each next state: an array (S, A, S), or a list of SciPy sparse matrices
+            (S, S), one for each action.
+        rewards: The mean reward (S, A), or the reward of each transition in either layout of `transitions`.
+            −inf marks an action that is not available, whose row of `transitions` is ignored.
+        discount: γ, in [0, 1]. At 1 the return is the total reward; that 1 cannot be traced.
         initial: (S,): the distribution of the first state. None is uniform.
 
     Attributes:
+        rewards: (S, A): the mean reward.
+        transition_rewards: The reward of each of the kernel's entries, or None if only the means were given.
         kernel: The transitions as a linear map.
         stopping: 1 − γ, taken before γ is rounded: in float32, 1 − 0.9999 has only three right digits.
+        undiscounted: Whether γ is 1.
 
-    >>> mdp = Tabular([[[1, 0], [0, 1]], [[0, 1], [1, 0]]], [[0, 0], [1, 0]], discount=0.9)
-    >>> mdp.n_states, mdp.n_actions
-    (2, 2)
+    >>> from scipy import sparse
+    >>> stay, leave = sparse.eye_array(2), sparse.csr_array([[0, 1], [0, 0]])
+    >>> mdp = Tabular([stay, leave], [[-1, -5], [0, -np.inf]], discount=1)
+    >>> print(mdp.available[1], mdp.terminal)
+    [ True False] [False  True]
     """
 
-    kernel: Kernel
+    kernel: AnyKernel
     rewards: Array
+    transition_rewards: list[Array] | None
     discount: Array
     stopping: Array
     initial: Array
+    undiscounted: bool
 
     def __init__(self, transitions: Any, rewards: Any, discount: Any, initial: Any = None) -> None:
-        transitions = as_table("transitions", transitions)
-        if transitions.ndim != 3 or transitions.shape[0] != transitions.shape[2]:
-            raise ValueError(
-                "transitions must have the layout (S, A, S): state, action, next state; got shape "
-                f"{transitions.shape}. A table laid out as (A, S, S) needs .transpose(1, 0, 2)"
-            )
-        self._fill("transitions", transitions, None, rewards, discount, initial)
+        kernel = reading.read_transitions(transitions)
+        by_action = matrices.is_list_of_matrices(transitions) and matrices.holds_sparse(transitions)
+        self._fill("transitions", kernel, reading.read_rewards(rewards, kernel, by_action), discount, initial)
 
     @classmethod
     def sparse(
         cls, next_states: Any, probabilities: Any, rewards: Any, discount: Any, initial: Any = None
     ) -> "Tabular":
-        """Returns an MDP in which each state and action has at most K successors.
+        """Builds an MDP in which each state and action has at most K successors.
 
-        `next_states` and `probabilities` are (S, A, K). A successor may repeat; pad with probability 0.
+        Args:
+            next_states: (S, A, K). A successor may repeat.
+            probabilities: (S, A, K). Pad with 0.
+            rewards: As for `Tabular`, or (S, A, K): one for each successor.
+            discount: As for `Tabular`.
+            initial: As for `Tabular`.
+
+        Returns:
+            The model.
+
+        >>> print(Tabular.sparse([[[1]], [[0]]], [[[1.0]], [[1.0]]], [[0], [1]], 0.9))
+        Tabular(sparse, rewards (2, 1), discount 0.9)
         """
         next_states = as_table("next_states", next_states)
         probabilities = as_table("probabilities", probabilities)
@@ -63,39 +80,55 @@ class Tabular:
                 "next_states and probabilities must both have the layout (S, A, K); got shapes "
                 f"{next_states.shape} and {probabilities.shape}"
             )
-        _require_each(
+        states, _, width = next_states.shape
+        require_each(
             "next_states",
             next_states,
-            lambda states: (states >= 0) & (states < len(states)) & (states == np.floor(states)),
-            f"whole numbers from 0 to {len(next_states) - 1}",
+            lambda x: (x >= 0) & (x < states) & (x == np.floor(x)),
+            f"whole numbers from 0 to {states - 1}",
         )
+        kernel = Kernel(probabilities, next_states.astype(np.int32))
+        if not matrices.holds_sparse(rewards) and (table := as_table("rewards", rewards)).shape == next_states.shape:
+            if width == states and (checks.is_traced(next_states) or (next_states != np.arange(width)).any()):
+                raise ValueError(
+                    f"rewards of shape {table.shape} are ambiguous, since K = S. If their last axis follows "
+                    "next_states, pad all three tables with a successor of probability 0. If it is the next "
+                    "state's number, pad only next_states and probabilities"
+                )
+            given = reading.by_successor(table)
+        else:
+            given = reading.read_rewards(rewards, kernel)
         mdp = cls.__new__(cls)
-        successors = jnp.asarray(next_states, jnp.int32)
-        mdp._fill("probabilities", probabilities, successors, rewards, discount, initial)
+        mdp._fill("probabilities", kernel, given, discount, initial)
         return mdp
 
-    def _fill(
-        self, name: str, table: Any, next_states: Array | None, rewards: Any, discount: Any, initial: Any
-    ) -> None:
-        states, actions, _ = table.shape
-        rewards, discount = as_table("rewards", rewards), as_table("discount", discount)
-        initial = np.ones(states) / max(states, 1) if initial is None else as_table("initial", initial)
-        if table.size == 0:
-            raise ValueError(f"an MDP needs a state, an action and a successor; got {name} {table.shape}")
-        require_shape("rewards", rewards, (states, actions), "(S, A)")
+    def _fill(self, name: str, kernel: AnyKernel, given: reading.Rewards, discount: Any, initial: Any) -> None:
+        if kernel.probabilities.size == 0:
+            raise ValueError(
+                f"an MDP needs a state, an action and a successor; got {name} {kernel.probabilities.shape}"
+            )
+        states, discount = len(kernel.probabilities), as_table("discount", discount)
+        initial = np.ones(states) / states if initial is None else as_table("initial", initial)
         require_shape("initial", initial, (states,), "(S,)")
         require_shape("discount", discount, (), "a scalar")
-        _require_each("rewards", rewards, np.isfinite, "finite")
-        _require_each("discount", discount, lambda x: (x >= 0) & (x < 1), "in [0, 1)")
+        require_each("discount", discount, lambda x: (x >= 0) & (x <= 1), "in [0, 1]")
 
         # float32 tables stay so under x64; half precision is too little for a discounted sum.
-        floats = [x.dtype for x in (table, rewards) if jnp.issubdtype(x.dtype, jnp.floating)]
+        floats = [x.dtype for x in (kernel.probabilities, given.tables[0]) if jnp.issubdtype(x.dtype, jnp.floating)]
         single = floats and all(dtype.itemsize <= 4 for dtype in floats)
         dtype = jnp.float32 if single else jnp.result_type(float)
-        self.kernel = Kernel(jnp.asarray(distributions(name, table), dtype), next_states)
-        self.rewards = jnp.asarray(rewards, dtype)
+        kernel, rewards, paid = reading.normalize(name, kernel, given)
+        if given.tables[0].dtype != dtype:
+            require_resolved("rewards", rewards, dtype)
+
+        def stored(table: Any) -> Array:
+            return jnp.asarray(table, jnp.int32 if table.dtype == np.int32 else dtype)
+
+        self.kernel, self.rewards = jax.tree.map(stored, kernel), jnp.asarray(rewards, dtype)
+        self.transition_rewards = paid and [jnp.asarray(table, dtype) for table in paid]
         # A fixed discount stays in NumPy, so that it can set an episode's length inside `jit`.
         self.discount, self.stopping = discount.astype(dtype), jnp.asarray(1.0 - discount, dtype)
+        self.undiscounted = not checks.is_traced(discount) and bool(discount == 1)
         self.initial = jnp.asarray(distributions("initial", initial), dtype)
 
     @property
@@ -111,28 +144,68 @@ class Tabular:
         """The (S, A, S) table. A sparse model builds it on request, in memory quadratic in S."""
         return self.kernel.dense()
 
+    @property
+    def available(self) -> Array:
+        """(S, A): whether each action can be taken, which is wherever its reward is not −inf."""
+        return self.rewards != -np.inf
+
+    @property
+    def terminal(self) -> Array:
+        """(S,): whether each state ends an episode: every available action stays in it and pays 0."""
+        return jnp.asarray(terminal_states(self))
+
     def sample_start(self, key: Key) -> Array:
         """Draws a first state."""
         return _draw(self.initial, key)
 
     def sample_next(self, state: Array, action: Array, key: Key) -> Array:
         """Draws the state that follows `action` in `state`."""
-        probabilities, next_states = self.kernel
-        slot = _draw(probabilities[state, action], key)
-        return slot if next_states is None else next_states[state, action, slot]
+        return self.sample_transition(state, action, key)[0]
+
+    def sample_transition(self, state: Array, action: Array, key: Key) -> tuple[Array, Array]:
+        """Draws one step.
+
+        Args:
+            state: A state's number.
+            action: An action that is available in it.
+            key: A PRNG key.
+
+        Returns:
+            The next state, and the reward: that of the transition if the model has those, else the mean.
+
+        >>> mdp = Tabular([[[0, 1]], [[1, 0]]], [[[0, 3]], [[5, 0]]], 0.9)
+        >>> print(*mdp.sample_transition(0, 0, jax.random.key(0)))
+        1 3.0
+        """
+        parts = blocks(self.kernel)
+        slot = _draw(row_entries(self.kernel, [block.probabilities for block in parts], state, action), key)
+        following = row_entries(self.kernel, [block.next_states for block in parts], state, action)[slot]
+        if self.transition_rewards is None:
+            return following, jnp.asarray(self.rewards)[state, action]
+        return following, row_entries(self.kernel, self.transition_rewards, state, action)[slot]
 
     def __repr__(self) -> str:
         kind = "dense" if self.kernel.next_states is None else "sparse"
         return f"Tabular({kind}, rewards {np.shape(self.rewards)}, discount {self.discount!s})"
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], None
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], bool]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], self.undiscounted
 
     @classmethod
-    def tree_unflatten(cls, _: None, fields: Any) -> "Tabular":
+    def tree_unflatten(cls, undiscounted: bool, fields: Any) -> "Tabular":
         mdp = cls.__new__(cls)
-        vars(mdp).update(zip(_FIELDS, fields, strict=True))
+        vars(mdp).update(zip(_FIELDS, fields, strict=True), undiscounted=undiscounted)
         return mdp
+
+
+def terminal_states(mdp: Tabular) -> Any:
+    """Returns `mdp.terminal`, in NumPy unless the model is traced."""
+    kernel, rewards = (mdp.kernel, mdp.rewards) if checks.is_traced(mdp) else jax.device_get((mdp.kernel, mdp.rewards))
+    moves = [
+        (block.probabilities > 0) & (block.next_states != block.rows[..., None] // mdp.n_actions)
+        for block in blocks(kernel)
+    ]
+    return ((rewards == -np.inf) | ((row_sums(kernel, moves) == 0) & (rewards == 0))).all(axis=1)
 
 
 def require_tabular(mdp: Any) -> None:
@@ -143,45 +216,19 @@ def require_tabular(mdp: Any) -> None:
         raise ValueError(f"mdp is a batch of shape {mdp.rewards.shape[:-2]}; map over it with jax.vmap")
 
 
-def as_table(name: str, value: Any) -> Any:
-    """Returns an array of real numbers: NumPy unless it is traced, so that checking it compiles nothing."""
-    if checks.is_traced(value):
-        return jnp.asarray(value)
-    try:
-        table = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array: {error}") from None
-    if table.dtype.kind in "OUSc":
-        raise TypeError(f"{name} must be an array of real numbers; got {type(value).__name__}")
-    return table
+def require_discounted(mdp: Tabular, what: str) -> None:
+    if mdp.undiscounted:
+        raise ValueError(
+            f"{what} needs a discount below 1: the occupancy (1 − γ) Σ γᵗ Pr(sₜ, aₜ) does not exist at a discount of 1"
+        )
 
 
-def require_shape(name: str, table: Any, shape: tuple[int, ...], layout: str) -> None:
-    if table.shape != shape:
-        raise ValueError(f"{name} must be {layout}, of shape {shape}; got shape {table.shape}")
-
-
-def distributions(name: str, table: Any) -> Any:
-    """Checks that the last axis holds probabilities, and returns them scaled to sum to 1."""
-    if checks.is_traced(table):
-        return table
-    _require_each(name, table, lambda x: x >= 0, "non-negative probabilities")
-    sums = table.sum(axis=-1, dtype=np.float64)
-    if (wrong := np.abs(sums - 1) > _SUM_TOLERANCE).any():
-        index = tuple(np.argwhere(wrong)[0])
-        raise ValueError(f"{name} must sum to 1; got a sum of {sums[index]:.6g}{_place(index)}")
-    return np.divide(table, sums[..., None], dtype=np.result_type(table, np.float32))
-
-
-def _require_each(name: str, table: Any, holds: Any, expected: str) -> None:
-    if not checks.is_traced(table) and not (right := holds(table)).all():
-        index = tuple(np.argwhere(~right)[0])
-        raise ValueError(f"{name} must be {expected}; got {table[index]!s}{_place(index)}")
-
-
-def _place(index: tuple[int, ...]) -> str:
-    place = ", ".join(f"{axis} {at}" for axis, at in zip(("state", "action"), index, strict=False))
-    return f" at {place}" if place else ""
+def require_available(mdp: Tabular, name: str, table: Any) -> None:
+    """Raises if probabilities (S, A) give weight to an action that is not available."""
+    if not checks.is_traced(mdp.rewards):
+        available = np.asarray(mdp.rewards) != -np.inf
+        expected = "0 for unavailable actions (multiply by mdp.available, and normalize)"
+        require_each(name, table, lambda x: available | (x == 0), expected)
 
 
 def _draw(probabilities: Array, key: Key) -> Array:

@@ -16,6 +16,13 @@ def from_gymnasium(env: Any, discount: Scalar) -> Tabular:
     every terminating transition leads. Gymnasium's own tables let play go on after the end. Wrappers, and so
     the time limit, are no part of the model.
 
+    Args:
+        env: A Gymnasium environment, or its id.
+        discount: γ, in [0, 1].
+
+    Returns:
+        A sparse model, with the reward of each transition.
+
     >>> from_gymnasium("FrozenLake-v1", 0.99).n_states
     17
     """
@@ -29,13 +36,14 @@ def from_gymnasium(env: Any, discount: Scalar) -> Tabular:
 
     end, actions = len(env.P), len(env.P[0])
     width = max(len(env.P[state][action]) for state, action in np.ndindex(end, actions))
+    width += width == end + 1  # with as many successors as states, the rewards' layout would be ambiguous
     next_states = np.full((end + 1, actions, width), end)
-    probabilities, rewards = np.zeros(next_states.shape), np.zeros((end + 1, actions))
+    probabilities, rewards = np.zeros(next_states.shape), np.zeros(next_states.shape)
     probabilities[end, :, 0] = 1
     for state, action in np.ndindex(end, actions):
         for slot, (probability, next_state, reward, terminated) in enumerate(env.P[state][action]):
             next_states[state, action, slot] = end if terminated else next_state
             probabilities[state, action, slot] = probability
-            rewards[state, action] += probability * reward
+            rewards[state, action, slot] = reward
     initial = getattr(env, "initial_state_distrib", np.full(end, 1 / end))
     return Tabular.sparse(next_states, probabilities, rewards, discount, np.append(initial, 0))

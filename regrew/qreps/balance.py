@@ -27,11 +27,11 @@ def minimize_tabular(program: Program, values: Array) -> tuple[Array, Array]:
     mdp, eta, alpha, log_reference, log_policy = program
     temperature = 1 / eta + 1 / alpha
     log_visits = jax.nn.logsumexp(log_reference, axis=1)
-    prior = (jax.nn.log_softmax(log_reference) / eta + log_policy / alpha) / temperature
+    prior = program.only_available((jax.nn.log_softmax(log_reference) / eta + log_policy / alpha) / temperature)
     model = Discounted(mdp.kernel, mdp.discount, mdp.stopping)
 
     def primal(values: Array) -> tuple[Array, Array]:
-        logits = prior + (mdp.rewards + model.shaping(values)) / temperature
+        logits = prior + (program.rewards + model.shaping(values)) / temperature
         best = jax.nn.logsumexp(logits, axis=1)
         return jax.nn.log_softmax(log_visits + eta * temperature * best), logits - best[:, None]
 
@@ -46,11 +46,14 @@ def minimize_tabular(program: Program, values: Array) -> tuple[Array, Array]:
 
 def minimize_linear(program: Program, features: Array, weights: Array) -> tuple[Array, Array]:
     """Returns the best θ for Q = Φθ, searching from `weights`, and the imbalance left in Φᵀd = Φᵀp."""
+    # Unavailable actions copy an available one's features, so that they add no direction and no scale.
+    available = program.mdp.available
+    features = jnp.where(available[..., None], features, features[0, jnp.argmax(available[0])])
     size = jnp.max(jnp.abs(features), axis=(0, 1))
     size = jnp.where(size > 0, size, 1)
     sharpness = jnp.maximum(program.eta, program.alpha)
     above, below = jnp.maximum(features, 0) / size, jnp.maximum(-features, 0) / size
-    idle = _idle_directions(features / size)
+    idle, log_policy = _idle_directions(features / size), program.only_available(program.log_policy)
 
     def log_moments(first: Array, second: Array) -> Array:
         moments = contract(first, above, 2) + contract(second, below, 2)
@@ -59,7 +62,7 @@ def minimize_linear(program: Program, features: Array, weights: Array) -> tuple[
     def imbalance(scaled: Array) -> Array:
         q = contract(features, scaled / (sharpness * size))
         p = jnp.exp(program.log_occupancy(q))
-        d = _inflow(program.mdp, p)[:, None] * jax.nn.softmax(program.log_policy + program.alpha * q)
+        d = _inflow(program.mdp, p)[:, None] * jax.nn.softmax(log_policy + program.alpha * q)
         # The last term pins what changes nothing else: left free, it grows until rounding swamps Q.
         return log_moments(d, p) - log_moments(p, d) + contract(idle, scaled)
 

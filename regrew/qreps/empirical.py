@@ -9,18 +9,31 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import xlogy
 
 from regrew.core import checks
 from regrew.core.types import Array, Key, Scalar
-from regrew.mdp.tabular import as_table, distributions, require_shape
+from regrew.mdp.tables import (
+    as_table,
+    distributions,
+    is_pandas,
+    pandas_values,
+    require_each,
+    require_resolved,
+    require_shape,
+)
 from regrew.qreps.program import logistic_value, optimal_policy, soft_maximum
 
 
 class Batch(NamedTuple):
     """N transitions drawn from p₀, and any number of first observations drawn from ν₀.
 
-    An episode's end must lead to an absorbing state that has transitions of its own in the batch.
+    An episode's end must lead to an absorbing state that has transitions of its own in the batch. Series and
+    frames must have the same labels, in the same order.
+
+    >>> Batch(obs=[0, 0], action=[0, 1], reward=[0.0, 1.0], next_obs=[0, 0], start_obs=[0]).reward
+    [0.0, 1.0]
     """
 
     obs: Any
@@ -33,11 +46,18 @@ class Batch(NamedTuple):
 def sample_weights(errors: Any, eta: Scalar) -> Array:
     """Returns z ∝ exp(ηΔ̂), the sampler's best reply to the Bellman errors Δ̂.
 
+    Args:
+        errors: (N,): Δ̂.
+        eta: The step size for the occupancy.
+
+    Returns:
+        (N,): weights that sum to 1, in the order of `errors`.
+
     >>> print(f"{sample_weights([1000, 1001], eta=1)[1]:.3f}")
     0.731
     """
     checks.positive("eta", eta)
-    errors = checks.floating(errors)
+    errors = checks.floating(_column("errors", errors))
     return jax.nn.softmax(eta * (errors - jnp.max(errors)))
 
 
@@ -47,6 +67,21 @@ def empirical_bellman_error(
     """Returns (1/η) log mean exp(ηΔ̂) + (1 − γ) mean V(x̄), with Δ̂ = r + γV(x′) − Q(x, a).
 
     Where transitions are random it overvalues the lucky ones, however large the batch.
+
+    Args:
+        q: The Q-function.
+        batch: The transitions.
+        discount: γ, below 1.
+        eta: The step size for the occupancy.
+        alpha: The step size for the policy.
+        policy: π₀.
+
+    Returns:
+        A scalar.
+
+    >>> batch = Batch(obs=[0, 0], action=[0, 1], reward=[0.0, 1.0], next_obs=[0, 0], start_obs=[0])
+    >>> print(f"{empirical_bellman_error([[0, 0]], batch, 0.5, eta=1, alpha=1):.4f}")
+    0.6201
     """
     checks.positive("eta", eta)
     errors, start = _terms(q, policy, _checked(batch, discount, alpha), discount, alpha)
@@ -57,9 +92,25 @@ def game(q: Any, z: Any, batch: Batch, discount: Scalar, eta: Scalar, alpha: Sca
     """Returns S(Q, z) = Σ zₙ (Δ̂ₙ − log(N zₙ)/η) + (1 − γ) mean V(x̄), for a distribution z on the transitions.
 
     Its maximum over z, at `sample_weights`, is `empirical_bellman_error`.
+
+    Args:
+        q: The Q-function.
+        z: (N,): a distribution on the transitions.
+        batch: The transitions.
+        discount: γ, below 1.
+        eta: The step size for the occupancy.
+        alpha: The step size for the policy.
+        policy: π₀.
+
+    Returns:
+        A scalar.
+
+    >>> batch = Batch(obs=[0, 0], action=[0, 1], reward=[0.0, 1.0], next_obs=[0, 0], start_obs=[0])
+    >>> print(f"{game([[0, 0]], [0.5, 0.5], batch, 0.5, eta=1, alpha=1):.4f}")
+    0.5000
     """
     checks.positive("eta", eta)
-    errors, start = _terms(q, policy, _checked(batch, discount, alpha), discount, alpha)
+    errors, start = _terms(q, policy, _checked(batch, discount, alpha, z), discount, alpha)
     z = _as_weights(z, len(errors))
     return jnp.sum(z * errors - xlogy(z, len(z) * z) / eta) + start
 
@@ -70,8 +121,24 @@ def learner_loss(
     """Returns γQ(x′, a′) − Q(x, a) + (1 − γ)Q(x̄, ā) for one draw. Its gradient estimates ∂S/∂θ without bias.
 
     The transition is drawn from z, x̄ from the starts, and a′ and ā from π ∝ π₀ exp(αQ).
+
+    Args:
+        q: The Q-function.
+        z: (N,): a distribution on the transitions.
+        batch: The transitions.
+        key: A PRNG key.
+        discount: γ, below 1.
+        alpha: The step size for the policy.
+        policy: π₀.
+
+    Returns:
+        A scalar.
+
+    >>> batch = Batch(obs=[0, 0], action=[0, 1], reward=[0.0, 1.0], next_obs=[0, 0], start_obs=[0])
+    >>> print(learner_loss([[2, 0]], [0, 1], batch, jax.random.key(0), 0.5, alpha=1, policy=[[1, 0]]))
+    2.0
     """
-    batch = _checked(batch, discount, alpha)
+    batch = _checked(batch, discount, alpha, z)
     return _drawn_loss(q, policy, _as_weights(z, len(batch.reward)), batch, checks.key(key), discount, alpha)
 
 
@@ -80,7 +147,10 @@ def _compiled_for_tables(function: Callable[..., Any]) -> Callable[..., Any]:
     compiled = jax.jit(function, inline=True)
 
     def either(q: Any, policy: Any, *args: Any) -> Any:
-        given = [part if part is None or callable(part) else checks.floating(part) for part in (q, policy)]
+        given = [
+            part if part is None or callable(part) else checks.floating(as_table(name, part))
+            for name, part in (("q", q), ("policy", policy))
+        ]
         return (function if any(map(callable, given)) else compiled)(*given, *args)
 
     return either
@@ -118,10 +188,13 @@ def _at(function: Any, obs: Array) -> Any:
     return function(obs) if callable(function) else function.at[obs].get(mode="fill")
 
 
-def _checked(batch: Batch, discount: Scalar, alpha: Scalar) -> Batch:
+def _checked(batch: Batch, discount: Scalar, alpha: Scalar, z: Any = None) -> Batch:
     checks.positive("alpha", alpha)
-    checks.require("discount", discount, lambda x: (x >= 0) & (x < 1), "in [0, 1)")
-    batch = Batch(*map(jnp.asarray, batch))
+    checks.require("discount", discount, lambda x: (x >= 0) & (x < 1), "in [0, 1), for the occupancy to exist")
+    columns = Batch(*batch)._asdict()
+    _require_same_labels({name: part for name, part in columns.items() if name != "start_obs"} | {"z": z}, axis=0)
+    _require_same_labels({name: columns[name] for name in ("obs", "next_obs", "start_obs")}, axis=1)
+    batch = Batch(*(_column(f"batch.{name}", part) for name, part in columns.items()))
     rows = batch.obs.shape[:1]
     if not (batch.action.shape == batch.reward.shape == rows and batch.next_obs.shape == batch.obs.shape):
         shapes = {name: part.shape for name, part in batch._asdict().items()}
@@ -129,7 +202,26 @@ def _checked(batch: Batch, discount: Scalar, alpha: Scalar) -> Batch:
     return batch
 
 
+def _require_same_labels(columns: dict[str, Any], axis: int) -> None:
+    labelled = [(name, part.axes[axis]) for name, part in columns.items() if is_pandas(part) and axis < part.ndim]
+    for name, labels in labelled[1:]:
+        if not labels.equals(labelled[0][1]):
+            raise ValueError(f"{name} and {labelled[0][0]} must have the same labels in the same order; use .reindex")
+
+
+def _column(name: str, column: Any) -> Array:
+    """Returns a column's rows in their own order, unless JAX's dtypes would lose what tells them apart."""
+    table = pandas_values(name, column) if is_pandas(column) else as_table(name, column)
+    dtype = jax.dtypes.canonicalize_dtype(table.dtype)
+    if dtype != table.dtype and np.issubdtype(dtype, np.integer):
+        require_each(name, table, lambda x: x.astype(dtype) == x, f"within {dtype} unless jax.enable_x64() is on")
+    elif dtype != table.dtype:
+        for entries in table.T if table.ndim == 2 else [table]:
+            require_resolved(name, entries, dtype)
+    return jnp.asarray(table)
+
+
 def _as_weights(z: Any, size: int) -> Array:
-    z = as_table("z", z)
+    z = pandas_values("z", z) if is_pandas(z) else as_table("z", z)
     require_shape("z", z, (size,), "one weight for each transition")
     return checks.floating(distributions("z", z))

@@ -11,7 +11,8 @@ from regrew.core.devices import contract
 from regrew.core.reports import Count, Report
 from regrew.core.types import Array, Method, Params, Scalar
 from regrew.mdp import Tabular, value
-from regrew.mdp.tabular import as_table, require_tabular
+from regrew.mdp.tables import as_table, require_resolved
+from regrew.mdp.tabular import require_discounted, require_tabular
 from regrew.qreps import balance
 from regrew.qreps.program import LOG_ZERO, Program, as_occupancy, as_pairs, soft_maximum
 
@@ -21,7 +22,7 @@ class ExactState(NamedTuple):
 
     Attributes:
         log_occupancy: (S, A): the last round's log p, which is the next one's log p₀.
-        q: (S, A): the last round's Q, up to a constant.
+        q: (S, A): the last round's Q, up to a constant. It is far below V where an action is not available.
         dual: Where the next search starts: V with one-hot features, else θ.
     """
 
@@ -38,15 +39,24 @@ def exact(mdp: Tabular, eta: Scalar, alpha: Scalar, features: Any = None, *, ref
     adds α(Q − V) to the logits. It draws nothing, and ignores incoming updates.
 
     Args:
+        mdp: A model with a discount below 1. The logits of its unavailable actions are ignored, and pushed far down.
         eta: The step size for the occupancy, in units of 1 / reward.
         alpha: The step size for the policy, likewise.
         features: (S, A, D), for Q = features·θ. None is one-hot.
         reference: (S, A): the first p₀. None is the starting policy's occupancy.
 
-    Its metrics are "reward", the exact return of the policy that the round started from; "bellman_error", the
-    round's minimum; and "imbalance", the largest relative error left in the primal's constraints.
+    Returns:
+        A method. Its metrics are "reward", the exact return of the policy that the round started from;
+        "bellman_error", the round's minimum; and "imbalance", the largest relative error left in the constraints.
+
+    >>> method = exact(Tabular([[[1], [1]]], [[0, 1]], discount=0.5), eta=1, alpha=1)
+    >>> logits = np.zeros((1, 2))
+    >>> change, _ = method.update(None, method.init(logits), logits)
+    >>> print(f"{jax.nn.softmax(logits + change)[0, 1]:.4f}")
+    0.6225
     """
     require_tabular(mdp)
+    require_discounted(mdp, "Q-REPS")
     checks.positive("eta", eta)
     checks.positive("alpha", alpha)
     dtype = mdp.rewards.dtype
@@ -57,7 +67,9 @@ def exact(mdp: Tabular, eta: Scalar, alpha: Scalar, features: Any = None, *, ref
                 f"features must be (S, A, D) with (S, A) = {mdp.rewards.shape}; got shape {features.shape}"
             )
         checks.require("features", features, np.isfinite, "finite")
-        features = jnp.asarray(features, dtype)
+        for column in () if checks.is_traced(features) else range(features.shape[-1]):
+            require_resolved(f"features[..., {column}]", features[..., column], dtype)
+        features = jnp.array(features, dtype)
     if reference is not None:
         reference = as_occupancy(mdp, "reference", reference)
     rates = jnp.asarray(eta, dtype), jnp.asarray(alpha, dtype)
@@ -77,30 +89,33 @@ def exact(mdp: Tabular, eta: Scalar, alpha: Scalar, features: Any = None, *, ref
 
 @jax.jit
 def _start(mdp: Tabular, features: Array | None, reference: Array | None, logits: Array) -> ExactState:
-    log_occupancy = balance.log_occupancy(mdp, _log_policy(logits)) if reference is None else jnp.log(reference)
+    log_policy = _log_policy(mdp, logits)
+    log_occupancy = balance.log_occupancy(mdp, log_policy) if reference is None else jnp.log(reference)
     dual = jnp.zeros(mdp.n_states if features is None else features.shape[-1], logits.dtype)
     zero = jnp.zeros((), logits.dtype)
-    return ExactState(log_occupancy, jnp.zeros_like(logits), dual, _report(zero, zero, zero))
+    return ExactState(jnp.maximum(log_occupancy, LOG_ZERO), jnp.zeros_like(logits), dual, _report(zero, zero, zero))
 
 
 @jax.jit
 def _round(
     mdp: Tabular, eta: Array, alpha: Array, features: Array | None, state: ExactState, logits: Array
 ) -> tuple[Array, ExactState]:
-    program = Program(mdp, eta, alpha, jnp.maximum(state.log_occupancy, LOG_ZERO), _log_policy(logits))
+    program = Program(mdp, eta, alpha, state.log_occupancy, _log_policy(mdp, logits))
     if features is None:
         q, imbalance = balance.minimize_tabular(program, state.dual)
-        values = dual = soft_maximum(q, program.log_policy, alpha)
+        values = dual = soft_maximum(program.only_available(q), program.log_policy, alpha)
     else:
         dual, imbalance = balance.minimize_linear(program, features, state.dual)
         q = contract(features, dual)
-        values = soft_maximum(q, program.log_policy, alpha)
-    report = _report(value(mdp, jax.nn.softmax(logits)), program.error(q), imbalance)
-    return alpha * (q - values[:, None]), ExactState(program.log_occupancy(q), q, dual, report)
+        values = soft_maximum(program.only_available(q), program.log_policy, alpha)
+    report = _report(value(mdp, jax.nn.softmax(program.only_available(logits))), program.error(q), imbalance)
+    # Finite, since training takes an infinite parameter for a failure; but its exponential is exactly 0.
+    q = jnp.where(mdp.available, q, values[:, None] + LOG_ZERO / alpha)
+    return alpha * (q - values[:, None]), ExactState(jnp.maximum(program.log_occupancy(q), LOG_ZERO), q, dual, report)
 
 
-def _log_policy(logits: Array) -> Array:
-    return jnp.maximum(jax.nn.log_softmax(logits), LOG_ZERO)
+def _log_policy(mdp: Tabular, logits: Array) -> Array:
+    return jnp.maximum(jax.nn.log_softmax(jnp.where(mdp.available, logits, -jnp.inf)), LOG_ZERO)
 
 
 def _report(reward: Array, error: Array, imbalance: Array) -> Report:

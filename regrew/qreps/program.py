@@ -6,7 +6,8 @@ Given a reference occupancy p₀ and a reference policy π₀, the primal is, ov
     subject to  Σ_a d(s, a) = γ(Pᵀp)(s) + (1 − γ)ν₀(s),   Φᵀd = Φᵀp.
 
 Its dual is to minimize the logistic Bellman error over Q = Φθ. In every function here, `policy` is π₀ and
-None is uniform; `reference` is p₀ and None is the occupancy of π₀.
+None is uniform over the available actions; `reference` is p₀ and None is the occupancy of π₀. The discount must be
+below 1.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +20,8 @@ from regrew.core import checks
 from regrew.core.types import Array, Scalar
 from regrew.mdp import Tabular, occupancy
 from regrew.mdp.evaluation import as_policy
-from regrew.mdp.tabular import as_table, distributions, require_shape, require_tabular
+from regrew.mdp.tables import as_table, distributions, require_shape
+from regrew.mdp.tabular import require_available, require_discounted, require_tabular
 
 # Stands for the logarithm of 0, and keeps the differences between dead actions finite.
 LOG_ZERO = -1e4
@@ -34,22 +36,39 @@ class Program(NamedTuple):
     log_reference: Array
     log_policy: Array
 
+    @property
+    def baseline(self) -> Array:
+        """What all states' best rewards share. It changes no policy, and would swamp the exponents' digits."""
+        best = jax.lax.stop_gradient(jnp.max(self.mdp.rewards, axis=1))
+        return jnp.clip(0, jnp.min(best), jnp.max(best))
+
+    @property
+    def rewards(self) -> Array:
+        """The rewards less the baseline, and 0 where an action is not available."""
+        return jnp.where(self.mdp.available, self.mdp.rewards - self.baseline, 0)
+
+    def only_available(self, logits: Array) -> Array:
+        return jnp.where(self.mdp.available, logits, -jnp.inf)
+
     def exponents(self, q: Array) -> tuple[Array, Array]:
-        """Returns log p₀ + ηΔ with Δ = r + γPV − Q, and V."""
-        values = soft_maximum(q, self.log_policy, self.alpha)
-        errors = self.mdp.rewards + self.mdp.discount * self.mdp.kernel.expect(values) - q
-        return self.log_reference + self.eta * errors, values
+        """Returns log p₀ + η(Δ − baseline) with Δ = r + γPV − Q, and V."""
+        q = jnp.where(self.mdp.available, q, 0)
+        values = soft_maximum(q, self.only_available(self.log_policy), self.alpha)
+        errors = self.rewards + self.mdp.discount * self.mdp.kernel.expect(values) - q
+        return self.only_available(self.log_reference + self.eta * errors), values
 
     @jax.jit
     def error(self, q: Array) -> Array:
         exponents, values = self.exponents(q)
-        return jax.nn.logsumexp(exponents) / self.eta + self.mdp.stopping * jnp.sum(self.mdp.initial * values)
+        start = self.mdp.stopping * jnp.sum(self.mdp.initial * values)
+        return jax.nn.logsumexp(exponents) / self.eta + start + self.baseline
 
     @jax.jit
     def primal(self, p: Array, d: Array) -> Array:
         visits = d.sum(axis=1)
         conditional = _divergence(d, self.log_policy) - jnp.sum(xlogy(visits, visits))
-        return jnp.sum(p * self.mdp.rewards) - _divergence(p, self.log_reference) / self.eta - conditional / self.alpha
+        reward = jnp.sum(p * jnp.where(self.mdp.available | (p > 0), self.mdp.rewards, 0))
+        return reward - _divergence(p, self.log_reference) / self.eta - conditional / self.alpha
 
     @jax.jit
     def log_occupancy(self, q: Array) -> Array:
@@ -83,6 +102,21 @@ def logistic_bellman_error(
     """Returns (1/η) log Σ p₀ exp(ηΔ) + (1 − γ) ν₀·V, with Δ = r + γPV − Q, for a table `q` (S, A).
 
     It is convex in Q, ignores a constant added to Q, and is never below a feasible `primal_objective`.
+
+    Args:
+        mdp: The model.
+        q: (S, A). The entries of unavailable actions are ignored.
+        eta: The step size for the occupancy.
+        alpha: The step size for the policy.
+        reference: p₀, (S, A).
+        policy: π₀, (S, A).
+
+    Returns:
+        A scalar.
+
+    >>> mdp = Tabular([[[1], [1]]], [[0, 1]], discount=0.5)
+    >>> print(f"{logistic_bellman_error(mdp, [[0, 0]], eta=1, alpha=1):.4f}")
+    0.6201
     """
     return _program(mdp, eta, alpha, reference, policy).error(as_pairs(mdp, "q", q))
 
@@ -90,7 +124,23 @@ def logistic_bellman_error(
 def optimal_occupancy(
     mdp: Tabular, q: Any, eta: Scalar, alpha: Scalar, *, reference: Any = None, policy: Any = None
 ) -> Array:
-    """Returns p ∝ p₀ exp(ηΔ), which solves the primal when `q` minimizes the logistic Bellman error."""
+    """Returns p ∝ p₀ exp(ηΔ), which solves the primal when `q` minimizes the logistic Bellman error.
+
+    Args:
+        mdp: The model.
+        q: (S, A). The entries of unavailable actions are ignored.
+        eta: The step size for the occupancy.
+        alpha: The step size for the policy.
+        reference: p₀, (S, A).
+        policy: π₀, (S, A).
+
+    Returns:
+        (S, A), which sums to 1.
+
+    >>> mdp = Tabular([[[1], [1]]], [[0, 1]], discount=0.5)
+    >>> print(f"{optimal_occupancy(mdp, [[0, 0]], eta=1, alpha=1)[0, 1]:.4f}")
+    0.7311
+    """
     return jnp.exp(_program(mdp, eta, alpha, reference, policy).log_occupancy(as_pairs(mdp, "q", q)))
 
 
@@ -106,7 +156,21 @@ def primal_objective(
 ) -> Array:
     """Returns p·r − KL(p‖p₀)/η − Σ d log(d(a|s) / π₀(a|s)) / α. It does not check the constraints.
 
-    `d` is `p` if None. Any policy's `rg.mdp.occupancy` is then feasible, whatever the features.
+    Args:
+        mdp: The model.
+        p: (S, A): a distribution over states and available actions.
+        eta: The step size for the occupancy.
+        alpha: The step size for the policy.
+        d: Another. None is `p`: any policy's `rg.mdp.occupancy` is then feasible, whatever the features.
+        reference: p₀, (S, A).
+        policy: π₀, (S, A).
+
+    Returns:
+        A scalar.
+
+    >>> mdp = Tabular([[[1], [1]]], [[0, 1]], discount=0.5)
+    >>> print(f"{primal_objective(mdp, [[0.5, 0.5]], eta=1, alpha=1):.4f}")
+    0.5000
     """
     program = _program(mdp, eta, alpha, reference, policy)
     p = as_occupancy(mdp, "p", p)
@@ -126,16 +190,23 @@ def as_occupancy(mdp: Tabular, name: str, table: Any) -> Array:
     table = as_table(name, table)
     require_shape(name, table, mdp.rewards.shape, "(S, A)")
     checks.non_negative(name, table)
+    require_available(mdp, name, table)
     return as_pairs(mdp, name, distributions(name, table.ravel()).reshape(table.shape))
 
 
 def _program(mdp: Tabular, eta: Scalar, alpha: Scalar, reference: Any, policy: Any) -> Program:
     require_tabular(mdp)
+    require_discounted(mdp, "Q-REPS")
     checks.positive("eta", eta)
     checks.positive("alpha", alpha)
-    policy = as_policy(mdp, jnp.full_like(mdp.rewards, 1 / mdp.n_actions) if policy is None else policy)
+    policy = as_policy(mdp, _uniform(mdp) if policy is None else policy)
     reference = occupancy(mdp, policy) if reference is None else as_occupancy(mdp, "reference", reference)
     return Program(mdp, eta, alpha, jnp.log(reference), jnp.log(policy))
+
+
+@jax.jit
+def _uniform(mdp: Tabular) -> Array:
+    return mdp.available / jnp.sum(mdp.available, axis=1, keepdims=True, dtype=mdp.rewards.dtype)
 
 
 def _with_prior(q: Any, alpha: Scalar, policy: Any) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ def changed(table, index, value):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"discount": 1}, r"discount must be in \[0, 1\); got 1"),
+        ({"discount": 1.5}, r"discount must be in \[0, 1\]; got 1.5"),
         ({"discount": -0.1}, "discount must be in"),
         ({"discount": np.nan}, "discount must be in"),
         ({"transitions": changed(M_TRANSITIONS, (2, 1), [0.45, 0.9, 0.45])}, "1.8 at state 2, action 1"),
