@@ -73,6 +73,7 @@ class Model:
 
 PEERS = [
     ("quantecon", "mpi", 5),
+    ("quantecon", "mpi", 10),
     ("quantecon", "mpi", 20),
     ("quantecon", "pi"),
     ("quantecon", "vi"),
@@ -83,24 +84,24 @@ PEERS = [
 ]
 
 
-def peer_seconds(peer, models, truths, epsilon=2 * TOLERANCE):
+def peer_seconds(peer, models, truths, tolerance, epsilon):
     """Returns the best time of a peer's loop over models, at the loosest ε that meets the tolerance."""
     times = []
     while len(times) < harness.sized(smoke=1, cpu=10) and sum(times) < 0.5:
         solves, results = [getattr(model, peer[0])(epsilon, *peer[1:]) for model in models], []
         times.append(harness.seconds(lambda: results.extend(solve() for solve in solves)))  # noqa: B023
     values = [result if peer[0] == "quantecon" else result.getValueVector() for result in results]
-    if np.abs(np.array(values) - truths).max() <= TOLERANCE:
+    if np.abs(np.array(values) - truths).max() <= tolerance:
         return min(times)
-    return peer_seconds(peer, models, truths, epsilon / 2) if epsilon > TOLERANCE / 2 else math.inf
+    return peer_seconds(peer, models, truths, tolerance, epsilon / 2) if epsilon > tolerance / 2 else math.inf
 
 
-def compare(work, solve, mdp, models, truths, peers):
+def compare(work, solve, mdp, models, truths, peers, tolerance=TOLERANCE):
     """Returns the row for `solve` against the fastest of `peers`, and the peers from fastest to slowest."""
     error = float(np.abs(np.asarray(solve(mdp)) - truths).max())
-    assert error <= TOLERANCE
+    assert error <= tolerance
     (ours,) = harness.side_by_side(lambda: solve(mdp), budget=0.5)
-    times = {peer: peer_seconds(peer, models, truths) for peer in peers}
+    times = {peer: peer_seconds(peer, models, truths, tolerance, 2 * tolerance) for peer in peers}
     ranked = sorted(peers, key=times.get)
     details = {
         "error": error,
@@ -109,18 +110,18 @@ def compare(work, solve, mdp, models, truths, peers):
     return harness.row(work, " ".join(map(str, ranked[0])), ours.warm, times[ranked[0]], **details), ranked
 
 
-def optimal_values(mdp):
-    return rg.mdp.solve(mdp, tolerance=TOLERANCE).values
+def optimal_values(mdp, tolerance=TOLERANCE):
+    return rg.mdp.solve(mdp, tolerance=tolerance).values
 
 
-def true_values(model, mdp):
+def true_values(model, mdp, tolerance=TOLERANCE):
     """Returns values from a float64 solve, once SciPy has confirmed their Bellman residual."""
     with jax.enable_x64():
         probabilities, next_states = (np.asarray(table) for table in mdp.kernel)
         exact = rg.mdp.Tabular.sparse(next_states, probabilities.astype(float), model.rewards, model.discount)
-        values = np.asarray(rg.mdp.solve(exact, tolerance=TOLERANCE / 1e4).values)
+        values = np.asarray(rg.mdp.solve(exact, tolerance=tolerance / 1e3).values)
     q = model.rewards + model.discount * (model.matrix @ values).reshape(model.rewards.shape)
-    assert np.abs(q.max(1) - values).max() / (1 - model.discount) < TOLERANCE / 20
+    assert np.abs(q.max(1) - values).max() / (1 - model.discount) < tolerance / 20
     return values
 
 
@@ -148,6 +149,21 @@ def solve():
             ranked = [peer for peer in ranked if peer != ("quantecon", "pi")]  # its factors outgrow memory
             peers = ranked[: 4 if peers is PEERS else 1]
             yield row
+
+
+def float64():
+    """A random MDP in float64, at a loose and a tight tolerance. Each peer's method is tried at each."""
+    warm_up_numba()
+    size = harness.sized(smoke=100, cpu=30_000)
+    # QuantEcon's policy iteration fills in its factors here, and its value iteration takes 500 sweeps.
+    peers = [peer for peer in PEERS if peer[:2] not in {("quantecon", "pi"), ("quantecon", "vi")}]
+    with jax.enable_x64():
+        mdp = rg.mdp.random(jax.random.key(0), size, 6, 0.98, successors=4)
+        model = Model(mdp)
+        for tolerance in (TOLERANCE, 1e-8):
+            work = f"random, {size:,} states, float64, within {tolerance:g}"
+            solve = functools.partial(optimal_values, tolerance=tolerance)
+            yield compare(work, solve, mdp, [model], true_values(model, mdp, tolerance), peers, tolerance)[0]
 
 
 def batch():
@@ -245,4 +261,4 @@ def cartpole():
 
 
 if __name__ == "__main__":
-    harness.run(solve, batch, exact_round, cartpole)
+    harness.run(solve, float64, batch, exact_round, cartpole)

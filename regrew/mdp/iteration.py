@@ -11,13 +11,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from regrew.core.control import select
 from regrew.core.types import Array, Scalar, Tree
 from regrew.mdp.kernel import AnyKernel
 
 MAX_ITERATIONS = 100_000
-# An evaluation runs in blocks of sweeps, until its change has shrunk by the forcing factor.
-_BLOCK, _MAX_BLOCKS, _FORCING = 4, 16, 0.1
+# An evaluation runs in blocks of sweeps, until its change has shrunk by a forcing factor, at most this one.
+_BLOCK, _MAX_BLOCKS, _FORCING = 4, 16, 0.2
 # A sparse chain of up to this many states is cheap to factorize.
 _SMALL = 256
 # A model that can be factorized is, if this many iterations of sweeps have not solved it.
@@ -53,6 +52,7 @@ class Iterate(NamedTuple):
     policy: Tree  # one that attains it
     gain: Array  # what all residuals had in common: it is in `values` already
     bound: Array  # on the distance from `values` to the answer, but for rounding
+    progress: Array  # the bound, relative to the last iteration's
     size: Array  # of the largest value
     peak: Array  # the largest size since the advantages were last computed afresh
     iterations: Array
@@ -87,7 +87,7 @@ def iterate(
         grain: The size of the terms that `best` adds up where its result is 0.
     """
 
-    def centered(values: Array, advantages: Array, peak: Array, iterations: Array) -> Iterate:
+    def centered(values: Array, advantages: Array, peak: Array, before: Array, iterations: Array) -> Iterate:
         # A constant residual is the slowest to decay, and is solved at once. Taking only the part that all
         # states share, not their midpoint, leaves the zero of an absorbing state exact.
         residual = best(advantages)
@@ -98,44 +98,51 @@ def iterate(
         size = jnp.max(jnp.abs(values)) + grain / model.stopping
         # The policy is carried, or XLA would search for it again in each table that it indexes.
         policy, peak = greedy(advantages, iterations), jnp.maximum(peak, size)
-        return Iterate(values, advantages, residual - gain, policy, gain, bound, size, peak, iterations)
+        return Iterate(values, advantages, residual - gain, policy, gain, bound, bound / before, size, peak, iterations)
 
     # What all rewards share is set aside, so that shifting them changes neither the accuracy nor the policy.
-    start = centered(jnp.zeros(len(rewards), rewards.dtype), rewards, jnp.zeros((), rewards.dtype), jnp.int32(0))
-    offset, level, size = start.gain, start.gain / model.stopping, jnp.asarray(grain / model.stopping)
-    start = start._replace(values=jnp.zeros_like(start.values), size=size, peak=size)
+    zero = jnp.zeros((), rewards.dtype)
+    start = centered(jnp.zeros(len(rewards), rewards.dtype), rewards, zero, zero, jnp.int32(0))
+    offset, size = start.gain, zero + grain / model.stopping
+    start = start._replace(values=jnp.zeros_like(start.values), progress=zero + 1, size=size, peak=size)
 
-    def whole(at: Iterate) -> Iterate:
+    def with_offset(at: Iterate) -> Iterate:
+        level = offset / model.stopping
         return at._replace(values=at.values + level, size=at.size + jnp.abs(level))
 
-    def run(evaluate: Callable[[Discounted, Array], Array], limit: int | Array, start: Iterate) -> Iterate:
+    def goal(at: Iterate) -> Array:
+        return at.rounding if tolerance is None else jnp.maximum(tolerance - with_offset(at).rounding, at.rounding / 4)
+
+    def run(evaluate: Callable[[Discounted, Array, Array], Array], limit: int | Array, start: Iterate) -> Iterate:
         def unfinished(at: Iterate) -> Array:
-            goal = at.rounding if tolerance is None else jnp.maximum(tolerance - whole(at).rounding, at.rounding / 4)
-            return ((at.bound > goal) | at.stale) & (at.iterations < limit)
+            return ((at.bound > goal(at)) | at.stale) & (at.iterations < limit)
 
         def improve(at: Iterate) -> Iterate:
-            move = evaluate(model._replace(kernel=chain(at.policy)), at.residual)
+            # Fast progress means that the policy has settled, so it is worth evaluating closely, but not past the goal.
+            forcing = jnp.fmin(jnp.maximum(at.progress**2, goal(at) / at.bound / 2), _FORCING)
+            move = evaluate(model._replace(kernel=chain(at.policy)), at.residual, forcing)
             values = at.values + move
-            base, shift = select(at.stale, (rewards - offset, values), (at.advantages - at.gain, move))
-            shift = jax.lax.optimization_barrier(shift)
-            return centered(values, base + model.shaping(shift), at.peak * ~at.stale, at.iterations + 1)
+            base = jnp.where(at.stale, rewards - offset, at.advantages - at.gain)
+            # A `where` would be fused into the lookup of each successor, and double it.
+            shift = jax.lax.cond(at.stale, lambda: values, lambda: move)
+            return centered(values, base + model.shaping(shift), at.peak * ~at.stale, at.bound, at.iterations + 1)
 
         return jax.lax.while_loop(unfinished, improve, start)
 
     if not model.factorizable:
-        return whole(run(_sweep, max_iterations, start))
-    return whole(run(_factorize, max_iterations, run(_sweep, jnp.minimum(max_iterations, _PATIENCE), start)))
+        return with_offset(run(_sweep, max_iterations, start))
+    return with_offset(run(_factorize, max_iterations, run(_sweep, jnp.minimum(max_iterations, _PATIENCE), start)))
 
 
 def extremes(values: Array) -> tuple[Array, Array]:
     return jnp.min(values), jnp.max(values)
 
 
-def _factorize(chain: Discounted, rewards: Array) -> Array:
+def _factorize(chain: Discounted, rewards: Array, _forcing: Array) -> Array:
     return jnp.linalg.solve(chain.matrix(), rewards)
 
 
-def _sweep(chain: Discounted, rewards: Array) -> Array:
+def _sweep(chain: Discounted, rewards: Array, forcing: Array) -> Array:
     """Returns the first terms of Σ (γP)ᵗ·rewards."""
 
     def span(values: Array) -> Array:
@@ -153,7 +160,7 @@ def _sweep(chain: Discounted, rewards: Array) -> Array:
 
     change = span(rewards)
     return jax.lax.while_loop(
-        lambda carry: (carry[1] > _FORCING * change) & (carry[2] < _MAX_BLOCKS),
+        lambda carry: (carry[1] > forcing * change) & (carry[2] < _MAX_BLOCKS),
         block,
         (rewards, change, jnp.int32(0)),
     )[0]

@@ -14,8 +14,11 @@ from regrew.core.control import fold
 from regrew.core.types import Array, Scalar
 from regrew.mdp import absorbing, total_reward
 from regrew.mdp.evaluation import occupancy
-from regrew.mdp.iteration import MAX_ITERATIONS, Discounted, iterate
+from regrew.mdp.iteration import MAX_ITERATIONS, Discounted, extremes, iterate
 from regrew.mdp.tabular import Tabular, require_tabular
+
+# The usual allowance for rounding covers gains and losses that cancel up to this many times the largest value.
+_COVERED = 4
 
 
 @jax.tree_util.register_pytree_node_class
@@ -105,7 +108,9 @@ def solve(
     if mdp.undiscounted:
         found = _solve_total(mdp, temperature, tolerance, max_iterations)
     else:
-        found = _solve(mdp, temperature if soft else None, tolerance, max_iterations)
+        found, may_cancel = _solve(mdp, temperature if soft else None, tolerance, max_iterations)
+        if checks.is_traced(may_cancel) or may_cancel:
+            found = _with_cancellation(mdp, found, tolerance)
     if not checks.is_traced(found) and not found.converged:
         remedy = "Raise max_iterations" if found.iterations == max_iterations else "Use float64 or a larger tolerance"
         warnings.warn(
@@ -126,7 +131,10 @@ class _Found(NamedTuple):
 
 
 @jax.jit
-def _solve(mdp: Tabular, temperature: Scalar | None, tolerance: Scalar | None, max_iterations: int) -> _Found:
+def _solve(
+    mdp: Tabular, temperature: Scalar | None, tolerance: Scalar | None, max_iterations: int
+) -> tuple[_Found, Array]:
+    """Solves a discounted model, and says whether the error may need `_with_cancellation`."""
     model, dtype = Discounted(mdp.kernel, mdp.discount, mdp.stopping), mdp.rewards.dtype
     if temperature is None:
         end = iterate(
@@ -157,32 +165,40 @@ def _solve(mdp: Tabular, temperature: Scalar | None, tolerance: Scalar | None, m
             grain=heat * float(np.log(mdp.n_actions)),
         )
         policy = jax.nn.softmax(logits(end.advantages))
-    # Rounding a reward moves the values by an ulp of Σ γᵗ|rₜ|, which is |V| plus twice what cancels.
-    cancelled = _cancelled(mdp, policy, 4 * end.size, 64 + end.iterations)
-    error = end.bound + jnp.maximum(end.rounding, end.rounding / 2 + 2 * jnp.finfo(dtype).eps * cancelled)
-    converged = jnp.isfinite(error) & (end.bound <= end.rounding if tolerance is None else error <= tolerance)
-    return _Found(end.values, policy, error, converged, end.iterations)
+    error = end.bound + end.rounding
+    converged = jnp.isfinite(error) & (error <= (2 * end.rounding if tolerance is None else tolerance))
+    low, high = extremes(_mean(policy, mdp.rewards))
+    may_cancel = jnp.minimum(-low, high) / mdp.stopping > _COVERED * end.size
+    return _Found(end.values, policy, error, converged, end.iterations), may_cancel
 
 
-def _cancelled(mdp: Tabular, policy: Array, negligible: Array, max_sweeps: Array) -> Array:
-    """Bounds the smaller of a policy's discounted gains and losses, until the bound is negligible or tight."""
+@jax.jit
+def _with_cancellation(mdp: Tabular, found: _Found, tolerance: Scalar | None) -> _Found:
+    """Adds to the error the rounding of gains and losses that cancel.
 
-    def mean(table: Array) -> Array:
-        return fold(jnp.add, jnp.where(policy > 0, policy * table, 0))
+    Rounding the rewards moves the values by an ulp of Σ γᵗ|rₜ|, which is |V| plus twice the smaller of the gains and
+    the losses. Sweeps bound that sum from both sides, until it is covered already or known within a factor of 2.
+    """
+    covered, rewards = _COVERED * jnp.max(jnp.abs(found.values)), _mean(found.policy, mdp.rewards)
 
     def loose(carry: tuple[Array, Array, Array]) -> Array:
         total, term, sweeps = carry
-        bound = total + jnp.max(term) / mdp.stopping
-        return (bound > negligible) & (bound > 2 * (total + jnp.min(term) / mdp.stopping)) & (sweeps < max_sweeps)
+        low, high = (total + extreme / mdp.stopping for extreme in extremes(term))
+        return (high > covered) & (high > 2 * low) & (sweeps < 64 + found.iterations)
 
     def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         total, term, sweeps = carry
-        return total + jnp.max(term), mdp.discount * mean(mdp.kernel.expect(term)), sweeps + 1
+        return total + jnp.max(term), mdp.discount * _mean(found.policy, mdp.kernel.expect(term)), sweeps + 1
 
-    rewards = mean(mdp.rewards)
     smaller = jnp.maximum(jnp.where(jnp.max(rewards) < -jnp.min(rewards), rewards, -rewards), 0)
-    total, term, _ = jax.lax.while_loop(loose, sweep, (jnp.zeros_like(negligible), smaller, jnp.int32(0)))
-    return total + jnp.max(term) / mdp.stopping
+    total, term, _ = jax.lax.while_loop(loose, sweep, (jnp.zeros_like(covered), smaller, jnp.int32(0)))
+    excess = jnp.maximum(total + jnp.max(term) / mdp.stopping - covered, 0)
+    error = found.error + 2 * jnp.finfo(rewards.dtype).eps * excess
+    return found._replace(error=error, converged=found.converged & (tolerance is None or error <= tolerance))
+
+
+def _mean(policy: Array, table: Array) -> Array:
+    return fold(jnp.add, jnp.where(policy > 0, policy * table, 0))
 
 
 def _solve_total(mdp: Tabular, temperature: Scalar, tolerance: Scalar | None, max_iterations: int) -> _Found:

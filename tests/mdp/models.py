@@ -16,6 +16,12 @@ def three_states():
     return mdp.Tabular(M_TRANSITIONS, M_REWARDS, 0.9, [1, 0, 0])
 
 
+def restricted():
+    """Returns `three_states` without its best action, whose row is empty, and its rewards."""
+    rewards = np.where(M_REWARDS == 1, -np.inf, M_REWARDS)
+    return mdp.Tabular(M_TRANSITIONS * (rewards > -np.inf)[..., None], rewards, 0.9, [1, 0, 0]), rewards
+
+
 def gamble():
     """In state 0, action 0 is safe and returns 10; always gambling on action 1 returns 720/109."""
     return mdp.Tabular([[[1, 0], [0.9, 0.1]], [[1, 0], [1, 0]]], [[1, 0], [8, 8]], 0.9, [1, 0])

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import optimize
 from scipy.special import logsumexp, softmax
@@ -50,6 +51,22 @@ def test_the_learners_gradient_is_unbiased():
 def test_a_column_of_rewards_is_not_broadcast():
     with pytest.raises(ValueError, match="one action, reward and next_obs for each obs"):
         qreps.empirical_bellman_error(Q, BATCH._replace(reward=BATCH.reward[:, None]), 0.9, 2, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"obs": pd.Series(BATCH.obs), "reward": pd.Series(BATCH.reward)[::-1]}, "reward and obs must have the same"),
+        ({"obs": pd.DataFrame({"x": BATCH.obs}), "start_obs": pd.DataFrame({"y": [0]})}, "start_obs and obs must"),
+        ({"reward": np.ma.masked_less(BATCH.reward, 0)}, "batch.reward is a masked array"),
+        ({"reward": BATCH.reward + 1j}, "batch.reward must be an array of real numbers"),
+        ({"reward": BATCH.reward + 1e9}, "batch.reward would lose too many digits"),
+        ({"obs": BATCH.obs + 2**32}, "batch.obs must be within int32"),
+    ],
+)
+def test_columns_that_would_be_misread_are_refused(columns, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        qreps.empirical_bellman_error(Q, BATCH._replace(**columns), 0.9, 2, 0.5)
 
 
 @pytest.mark.parametrize(("eta", "minimum", "chance"), [(1, 1.72930627, 0.591282), (0.1, 0.88019629, 0.493015)])

@@ -80,11 +80,31 @@ def test_mirror_descent_learns_to_play_safe():
     assert run.history["reward"][-1] == pytest.approx(10, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("eta", [10, 100])
 def test_taxi_with_its_unreachable_states_and_large_steps(eta):
     history = rounds(qreps.exact(mdp.from_gymnasium("Taxi-v4", 0.99), eta, eta), np.zeros((501, 6)), 7)
     assert max(result["imbalance"] for result in history) < 1e-3
     assert history[-1]["reward"] == pytest.approx(6.32746431, abs=1e-3)
+
+
+@pytest.mark.parametrize("features", [None, np.eye(6).reshape(3, 2, 6)])
+def test_an_unavailable_action_is_like_a_forbidden_one(features):
+    forbidden = np.array([[0, 0], [0, 0], [0, -np.inf]])
+    expected = rounds(qreps.exact(models.three_states(), 2, 0.5), forbidden, 3)
+    found = rounds(qreps.exact(models.restricted()[0], 2, 0.5, features), np.zeros((3, 2)), 3)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), found, expected)
+    assert found[0]["policy"][2, 1] == 0
+
+
+@pytest.mark.parametrize("features", [None, FEATURES])
+@pytest.mark.parametrize(("scale", "shift"), [(2.0**-66, 0), (2.0**66, 0), (1, 2**18), (2.0**66, -(2**18))])
+def test_the_rewards_units_do_not_matter(scale, shift, features):
+    def policy(scale, shift):
+        model = mdp.Tabular(models.M_TRANSITIONS, scale * (np.round(8 * models.M_REWARDS) / 8 + shift), 0.9)
+        return rounds(qreps.exact(model, 2 / scale, 0.5 / scale, features), np.zeros((3, 2)), 3)[-1]["policy"]
+
+    np.testing.assert_allclose(policy(scale, shift), policy(1, 0), atol=1e-5)
 
 
 def test_a_forbidden_action_stays_forbidden():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis.extra.numpy import arrays
 from mdp import models
 
-from regrew import qreps
+from regrew import mdp, qreps
 
 UNIFORM = np.full((3, 2), 1 / 6)
 TABLES = arrays(np.float32, (3, 2), elements=st.floats(-30, 30, width=32))
@@ -57,3 +57,19 @@ def test_the_gap_closes_at_the_minimum():
 
 def test_a_forbidden_action_has_no_value():
     assert qreps.logistic_value([1000, 3], 2, policy=[0, 1]) == 3
+
+
+@pytest.mark.slow
+def test_the_gap_closes_without_an_unavailable_action():
+    (model, rewards), logits = models.restricted(), np.zeros((3, 2))
+    method = qreps.exact(model, 2, 0.5)
+    q = method.update(None, method.init(logits), logits)[1].q
+    p = mdp.occupancy(model, qreps.optimal_policy(q, 0.5))
+    dual, slope = jax.value_and_grad(qreps.logistic_bellman_error, 1)(
+        model, np.where(rewards > -np.inf, q, rewards), 2, 0.5
+    )
+    assert qreps.primal_objective(model, p, 2, 0.5) == pytest.approx(float(dual), abs=1e-5)
+    np.testing.assert_allclose(slope, 0, atol=1e-5)
+    np.testing.assert_allclose(qreps.optimal_occupancy(model, q, 2, 0.5), p, atol=1e-5)
+    with pytest.raises(ValueError, match="p must be 0 for unavailable actions"):
+        qreps.primal_objective(model, UNIFORM, 2, 0.5)
