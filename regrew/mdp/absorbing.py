@@ -3,16 +3,14 @@
 With no discount, sweeps need not converge and give no error bound, so the linear system is solved outright.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
-from scipy.sparse import linalg
+import scipy
 
-from regrew.core import host
 from regrew.core.types import Tree
 from regrew.mdp import graphs
 
@@ -23,13 +21,23 @@ _MAX_PRODUCTS = 300
 
 def on_host(function: Callable[..., Tree], like: Tree, *args: Tree) -> Tree:
     """Returns `function(*args)`, which takes NumPy arrays, in the shapes and dtypes of `like`. It can be traced."""
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
+    args = jax.lax.stop_gradient(jax.tree.map(jnp.asarray, args))
+    inputs, outputs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (args, like))
 
-    def typed(*args: Tree) -> Tree:
-        return jax.tree.map(lambda shape, leaf: np.asarray(leaf, shape.dtype), shapes, function(*args))
+    # Arrays travel as bytes: the callback's thread is outside any `with jax.enable_x64()`, and would narrow them.
+    def to_bytes(array: Any, shape: jax.ShapeDtypeStruct) -> Any:
+        return array.astype(shape.dtype).ravel().view(np.uint8)
 
-    callback = functools.partial(jax.pure_callback, vmap_method="sequential")
-    return host.call(callback, typed, lambda *_: shapes, *jax.lax.stop_gradient(args))
+    def from_bytes(data: Any, shape: jax.ShapeDtypeStruct) -> Any:
+        return data.view(shape.dtype).reshape(shape.shape)
+
+    def callback(data: Tree) -> Tree:
+        results = function(*jax.tree.map(from_bytes, jax.tree.map(np.array, data), inputs))
+        return jax.tree.map(to_bytes, jax.tree.map(np.asarray, results), outputs)
+
+    sizes = jax.tree.map(lambda shape: jax.ShapeDtypeStruct((shape.size * shape.dtype.itemsize,), np.uint8), outputs)
+    data = jax.pure_callback(callback, sizes, jax.tree.map(to_bytes, args, inputs), vmap_method="sequential")
+    return jax.tree.map(from_bytes, data, outputs)
 
 
 def solver(chain: Any, moving: np.ndarray, transpose: bool = False) -> Callable[[np.ndarray], np.ndarray]:
@@ -37,9 +45,9 @@ def solver(chain: Any, moving: np.ndarray, transpose: bool = False) -> Callable[
 
     A chain that mixes fast has dense factors but suits a Krylov method, and the reverse, so that is tried first.
     """
-    leaving = sparse.diags_array(moving.astype(float)) @ (chain - sparse.diags_array(chain.diagonal()))
+    leaving = scipy.sparse.diags_array(moving.astype(float)) @ (chain - scipy.sparse.diags_array(chain.diagonal()))
     # The chance of leaving is summed: 1 − P(s, s) would cancel where it is small.
-    system = (sparse.diags_array(np.where(moving, leaving.sum(axis=1), 1)) - leaving).tocsr()
+    system = (scipy.sparse.diags_array(np.where(moving, leaving.sum(axis=1), 1)) - leaving).tocsr()
     system = system.T if transpose else system
     factors = None
 
@@ -52,10 +60,10 @@ def solver(chain: Any, moving: np.ndarray, transpose: bool = False) -> Callable[
             with np.errstate(all="ignore"):
                 # A random start keeps the method from breaking down on a target with few non-zeros.
                 start = np.random.default_rng(0).random(len(target))
-                found, _ = linalg.bicgstab(system, target / size, start, rtol=1e-10, maxiter=_MAX_PRODUCTS)
+                found, _ = scipy.sparse.linalg.bicgstab(system, target / size, start, rtol=1e-10, maxiter=_MAX_PRODUCTS)
                 if np.abs(system @ found - target / size).max() < 1e-7:
                     return size * found
-        factors = factors or linalg.splu(system.tocsc())
+        factors = factors or scipy.sparse.linalg.splu(system.tocsc())
         return factors.solve(target)
 
     def solve(target: np.ndarray) -> np.ndarray:

@@ -7,8 +7,7 @@ is a model with one action.
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
+import scipy
 
 from regrew.mdp.matrices import entry_rows
 
@@ -17,7 +16,7 @@ NO_ACTION = -1
 
 def closed_classes(chain: Any) -> np.ndarray:
     """Returns a number for each state's recurrent class, or −1 for a transient state."""
-    _, labels = csgraph.connected_components(chain, connection="strong")
+    _, labels = scipy.sparse.csgraph.connected_components(chain, connection="strong")
     sources = labels[entry_rows(chain)]
     return np.where(np.isin(labels, sources[sources != labels[chain.indices]]), -1, labels)
 
@@ -31,8 +30,12 @@ def paths(matrix: Any, allowed: np.ndarray, targets: np.ndarray) -> np.ndarray:
     rows, pairs = entry_rows(matrix), np.flatnonzero(allowed)
     heads, tails = np.append(matrix.indices, states + pairs), np.append(states + rows, pairs // actions)
     lengths = np.append(np.maximum(-np.log(matrix.data), 0), np.zeros(len(pairs))) + 1e-3
-    graph = sparse.csr_array((lengths, (heads.astype(np.int32), tails.astype(np.int32))), (states + allowed.size,) * 2)
-    before = csgraph.dijkstra(graph, indices=np.flatnonzero(targets), min_only=True, return_predecessors=True)[1]
+    graph = scipy.sparse.csr_array(
+        (lengths, (heads.astype(np.int32), tails.astype(np.int32))), (states + allowed.size,) * 2
+    )
+    before = scipy.sparse.csgraph.dijkstra(
+        graph, indices=np.flatnonzero(targets), min_only=True, return_predecessors=True
+    )[1]
     return np.where(before[:states] < 0, NO_ACTION, (before[:states] - states) % actions)
 
 
@@ -62,8 +65,8 @@ def end_components(matrix: Any, allowed: np.ndarray) -> tuple[np.ndarray, np.nda
     while True:
         used = allowed.ravel()[rows]
         edges = (rows[used] // actions).astype(np.int32), matrix.indices[used].astype(np.int32)
-        graph = sparse.csr_array((np.ones(used.sum()), edges), (states, states))
-        _, labels = csgraph.connected_components(graph, connection="strong")
+        graph = scipy.sparse.csr_array((np.ones(used.sum()), edges), (states, states))
+        _, labels = scipy.sparse.csgraph.connected_components(graph, connection="strong")
         leaving = _any_in_row(rows, labels[rows // actions] != labels[matrix.indices], allowed.shape)
         if not (allowed & leaving).any():
             return allowed, labels

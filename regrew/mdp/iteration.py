@@ -16,7 +16,7 @@ from regrew.mdp.kernel import AnyKernel
 
 MAX_ITERATIONS = 100_000
 # An evaluation runs in blocks of sweeps, until its change has shrunk by a forcing factor, at most this one.
-_BLOCK, _MAX_BLOCKS, _FORCING = 4, 16, 0.2
+_BLOCK, _MAX_BLOCKS, _FORCING = 4, 16, 0.15
 # A sparse chain of up to this many states is cheap to factorize.
 _SMALL = 256
 # A model that can be factorized is, if this many iterations of sweeps have not solved it.

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from regrew.mdp.kernel import AnyKernel, Block, Kernel, Ragged, blocks
 from regrew.mdp.tables import as_table, require_real
@@ -14,7 +14,7 @@ _PADDING = 3
 
 def holds_sparse(value: Any) -> bool:
     """Says whether `value` is a SciPy sparse matrix, or a list with one in it."""
-    return sparse.issparse(value) or (_is_list(value) and any(map(sparse.issparse, value)))
+    return scipy.sparse.issparse(value) or (_is_list(value) and any(map(scipy.sparse.issparse, value)))
 
 
 def is_list_of_matrices(value: Any) -> bool:
@@ -23,7 +23,7 @@ def is_list_of_matrices(value: Any) -> bool:
 
 def stack(name: str, value: Any) -> Any:
     """Returns the (S·A, S) matrix of a list of (S, S) matrices, one for each action, or of a sparse (S, A, S) array."""
-    if sparse.issparse(value):
+    if scipy.sparse.issparse(value):
         if value.ndim != 3 or value.shape[0] != value.shape[2]:
             raise ValueError(
                 f"{name} as one sparse matrix of shape {value.shape} is ambiguous: its rows could run through the "
@@ -31,15 +31,17 @@ def stack(name: str, value: Any) -> Any:
                 "[matrix[a::A] for a in range(A)] if the row is state·A + action"
             )
         require_real(name, value.dtype)
-        return sparse.csr_array(value.reshape((-1, value.shape[2])), dtype=_floating(value.dtype), copy=True)
-    parts = [part if sparse.issparse(part) else as_table(name, part) for part in value]
+        return scipy.sparse.csr_array(value.reshape((-1, value.shape[2])), dtype=_floating(value.dtype), copy=True)
+    parts = [part if scipy.sparse.issparse(part) else as_table(name, part) for part in value]
     states = parts[0].shape[-1] if parts[0].ndim else 0
     if any(part.shape != (states, states) for part in parts) or not states:
         shapes = list(dict.fromkeys(part.shape for part in parts))
         raise ValueError(f"{name} must hold one (S, S) matrix for each action; got shapes {shapes}")
     for part in parts:
         require_real(name, part.dtype)
-    by_action: Any = sparse.vstack([sparse.csr_array(part, dtype=_floating(part.dtype)) for part in parts], "csr")
+    by_action: Any = scipy.sparse.vstack(
+        [scipy.sparse.csr_array(part, dtype=_floating(part.dtype)) for part in parts], "csr"
+    )
     return by_action[np.arange(by_action.shape[0]).reshape(-1, states).T.ravel()]
 
 
@@ -74,7 +76,7 @@ def to_matrix(kernel: AnyKernel) -> Any:
     rows, next_states, probabilities = map(np.concatenate, zip(*entries, strict=True))
     *shape, _ = kernel.probabilities.shape
     probabilities = probabilities / np.bincount(rows, probabilities)[rows]
-    return sparse.csr_array((probabilities, (rows, next_states)), (np.prod(shape), shape[0]))
+    return scipy.sparse.csr_array((probabilities, (rows, next_states)), (np.prod(shape), shape[0]))
 
 
 def entry_rows(matrix: Any) -> np.ndarray:

@@ -119,7 +119,8 @@ def solve(
             RuntimeWarning,
             stacklevel=2,
         )
-    return Solution(*found, None if mdp.undiscounted else functools.cache(lambda: occupancy(mdp, found.policy)))
+    visits = None if mdp.undiscounted else functools.cache(lambda: occupancy(mdp, found.policy))
+    return Solution(**found._asdict(), occupancy=visits)
 
 
 class _Found(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
+import scipy
 
 from regrew.core import checks
 from regrew.mdp import matrices
@@ -41,7 +41,7 @@ def read_transitions(transitions: Any) -> AnyKernel:
 def read_rewards(rewards: Any, kernel: AnyKernel, by_action: bool = False) -> Rewards:
     """Reads R(s, a) or R(s, a, s′). `by_action` says that the transitions came as one matrix for each action."""
     states, actions, _ = kernel.probabilities.shape
-    if sparse.issparse(rewards) and rewards.shape == (states, actions):
+    if scipy.sparse.issparse(rewards) and rewards.shape == (states, actions):
         rewards = rewards.toarray()
     if matrices.holds_sparse(rewards) or (by_action and matrices.is_list_of_matrices(rewards)):
         return _from_matrix(matrices.stack("rewards", rewards), kernel)
@@ -102,7 +102,7 @@ def normalize(name: str, kernel: AnyKernel, rewards: Rewards) -> tuple[AnyKernel
 def _distributions(name: str, kernel: AnyKernel, sums: Any, ignored: Any) -> AnyKernel:
     """Returns the kernel with its rows checked and scaled to sum to 1. The `ignored` ones stay in place."""
     xp, parts = _numpy_for(kernel, ignored), blocks(kernel)
-    tables = [xp.where(ignored.ravel()[block.rows, None], 0, block.probabilities) for block in parts]
+    tables = [xp.where(ignored.ravel()[block.rows, None], 0.0, block.probabilities) for block in parts]
     if xp is np:
         for block, table in zip(parts, tables, strict=True):
             if not (right := table >= 0).all():

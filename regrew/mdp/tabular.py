@@ -122,7 +122,7 @@ class Tabular:
             require_resolved("rewards", rewards, dtype)
 
         def stored(table: Any) -> Array:
-            return jnp.asarray(table, jnp.int32 if table.dtype == np.int32 else dtype)
+            return jnp.asarray(table, dtype if jnp.issubdtype(table.dtype, jnp.floating) else jnp.int32)
 
         self.kernel, self.rewards = jax.tree.map(stored, kernel), jnp.asarray(rewards, dtype)
         self.transition_rewards = paid and [jnp.asarray(table, dtype) for table in paid]

@@ -8,7 +8,7 @@ stays proper, unless it finds a cycle that pays on average, and then the total i
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse, special
+import scipy
 
 from regrew.mdp import absorbing, graphs
 from regrew.mdp.graphs import NO_ACTION
@@ -16,10 +16,12 @@ from regrew.mdp.matrices import to_matrix
 from regrew.mdp.tabular import Tabular, terminal_states
 
 _EPS = np.finfo(np.float64).eps
-# Sweeps of value iteration between evaluations. Each carries news of a reward one step further.
+# Each round makes this many more sweeps of value iteration than the last. One carries news of a reward one step.
 _SWEEPS = 16
 # Relative to the largest value. Rounding reaches it when episodes last about 10¹⁰ steps.
 _WORST_ERROR = 4e-6
+_UNBOUNDED = "is unbounded: from state {} a policy can gain for ever"
+_UNDEFINED = "is undefined: state {} is on a cycle whose gains and losses cancel, so their sum has no limit"
 
 
 class NoTotalError(ValueError):
@@ -48,7 +50,7 @@ class _Model(NamedTuple):
     def chain(self, policy: np.ndarray) -> Any:
         pairs = np.flatnonzero(policy)
         weights = policy.ravel()[pairs], (pairs // policy.shape[1], pairs)
-        return sparse.csr_array(weights, self.matrix.shape[::-1]) @ self.matrix
+        return scipy.sparse.csr_array(weights, self.matrix.shape[::-1]) @ self.matrix
 
     def margins(self, errors: np.ndarray) -> np.ndarray:
         """Returns how large an advantage (S, A) rounding can account for, given the errors in the values."""
@@ -65,9 +67,9 @@ def maximize(mdp: Tabular, temperature: float, max_iterations: int) -> Plan:
         return _maximize_soft(model, actions, temperature, max_iterations)
 
     idle, components = graphs.end_components(model.matrix, model.rewards == 0)
-    can_stop = idle.any(axis=1)
+    can_stop = idle.sum(axis=1) > 0
     safe, fallback = graphs.sure_paths(model.matrix, available, can_stop)
-    if (doomed := ~safe.any(axis=1)).any():
+    if (doomed := safe.sum(axis=1) == 0).any():
         free = _improve(model, np.full(len(doomed), NO_ACTION), np.ones_like(doomed), max_iterations)
         _refuse(doomed & _on_even_cycles(model, free), _UNDEFINED)
         _refuse(doomed & (np.asarray(mdp.initial) > 0), "is unbounded below: from state {} no policy surely ends")
@@ -87,11 +89,7 @@ def maximize(mdp: Tabular, temperature: float, max_iterations: int) -> Plan:
     return plan._replace(values=np.where(doomed, -np.inf, plan.values), policy=_one_hot(actions, model))
 
 
-_UNBOUNDED = "is unbounded: from state {} a policy can gain for ever"
-_UNDEFINED = "is undefined: state {} is on a cycle whose gains and losses cancel, so their sum has no limit"
-
-
-def _refuse(states: np.ndarray, reason: str) -> None:
+def _refuse(states: Any, reason: str) -> None:
     if states.any():
         raise NoTotalError(f"at a discount of 1 the total reward {reason.format(states.argmax())}. Use one below 1")
 
@@ -102,10 +100,10 @@ def _one_hot(actions: np.ndarray, model: _Model) -> np.ndarray:
 
 def _evaluate(model: _Model, policy: np.ndarray, temperature: float = 0) -> tuple[Plan, Any]:
     """Returns a proper policy's values with their rounding errors, and the solver of its chain."""
-    chain, moving = model.chain(policy), policy.any(axis=1)
+    chain, moving = model.chain(policy), policy.sum(axis=1) > 0
     _refuse(moving & (graphs.closed_classes(chain) >= 0), _UNBOUNDED)
     solve = absorbing.solver(chain, moving)
-    rewards = np.sum(policy * np.where(policy > 0, model.rewards, 0) + temperature * special.entr(policy), axis=1)
+    rewards = np.sum(policy * np.where(policy > 0, model.rewards, 0) + temperature * scipy.special.entr(policy), axis=1)
     values = solve(rewards)
     noise = 2 * _EPS * np.abs(values)
     errors = np.abs(solve(np.abs(rewards + chain @ values - values) + noise)) + noise
@@ -119,7 +117,7 @@ def _improve(model: _Model, actions: np.ndarray, can_stop: np.ndarray, limit: in
         rewards = model.rewards - model.margins(plan.errors)
         stops = np.where(can_stop, -plan.errors, -np.inf)
         values, better = plan.values, actions
-        for _ in range(_SWEEPS):
+        for _ in range(_SWEEPS * (1 + iterations)):
             q = np.column_stack([stops, rewards + model.expect(values)])
             choices = q.argmax(axis=1)
             best = q[np.arange(len(q)), choices]
@@ -136,19 +134,19 @@ def _maximize_soft(model: _Model, actions: np.ndarray, temperature: float, limit
     """Runs policy iteration with an entropy bonus, which ends at the terminal states, where `actions` has none."""
     moving, available = actions != NO_ACTION, model.rewards > -np.inf
     cycles, _ = graphs.end_components(model.matrix, available & moving[:, None])
-    cycling = cycles.any(axis=1)
+    cycling = cycles.sum(axis=1) > 0
     policy, iterations = _one_hot(actions, model), 0
     while True:
         plan, solve = _evaluate(model, policy, temperature)
         logits = (model.rewards + model.expect(plan.values) - plan.values[:, None]) / temperature
         # A policy that is best among those that never end must lose on average, bonus included.
-        endless = special.softmax(np.where(cycles | ~cycling[:, None], logits, -np.inf), axis=1) * cycles
-        pay = np.sum(endless * np.where(cycles, model.rewards, 0) + temperature * special.entr(endless), axis=1)
+        endless = scipy.special.softmax(np.where(cycles | ~cycling[:, None], logits, -np.inf), axis=1) * cycles
+        pay = np.sum(endless * np.where(cycles, model.rewards, 0) + temperature * scipy.special.entr(endless), axis=1)
         limits, _ = absorbing.limits(model.chain(endless), np.maximum(pay, 0), np.maximum(-pay, 0), model.resolution)
         _refuse(cycling & (limits != -np.inf), _UNBOUNDED + ", counting the entropy bonus")
 
-        gaps = moving * temperature * special.logsumexp(logits, axis=1)
-        policy = special.softmax(logits, axis=1)
+        gaps = moving * temperature * scipy.special.logsumexp(logits, axis=1)
+        policy = scipy.special.softmax(logits, axis=1)
         settled = (gaps <= model.expect(plan.errors).max(axis=1) + plan.errors + 8 * _EPS * temperature).all()
         if settled or iterations >= limit:
             return _with_errors(model, plan, solve, plan.values + gaps, iterations, settled)._replace(policy=policy)

@@ -46,9 +46,6 @@ def minimize_tabular(program: Program, values: Array) -> tuple[Array, Array]:
 
 def minimize_linear(program: Program, features: Array, weights: Array) -> tuple[Array, Array]:
     """Returns the best θ for Q = Φθ, searching from `weights`, and the imbalance left in Φᵀd = Φᵀp."""
-    # Unavailable actions copy an available one's features, so that they add no direction and no scale.
-    available = program.mdp.available
-    features = jnp.where(available[..., None], features, features[0, jnp.argmax(available[0])])
     size = jnp.max(jnp.abs(features), axis=(0, 1))
     size = jnp.where(size > 0, size, 1)
     sharpness = jnp.maximum(program.eta, program.alpha)

@@ -69,7 +69,7 @@ def exact(mdp: Tabular, eta: Scalar, alpha: Scalar, features: Any = None, *, ref
         checks.require("features", features, np.isfinite, "finite")
         for column in () if checks.is_traced(features) else range(features.shape[-1]):
             require_resolved(f"features[..., {column}]", features[..., column], dtype)
-        features = jnp.array(features, dtype)
+        features = _essential(mdp, jnp.array(features, dtype))
     if reference is not None:
         reference = as_occupancy(mdp, "reference", reference)
     rates = jnp.asarray(eta, dtype), jnp.asarray(alpha, dtype)
@@ -85,6 +85,13 @@ def exact(mdp: Tabular, eta: Scalar, alpha: Scalar, features: Any = None, *, ref
         return change.astype(logits.dtype), state
 
     return Method(init, update)  # pyright: ignore[reportArgumentType]
+
+
+@jax.jit
+def _essential(mdp: Tabular, features: Array) -> Array:
+    """Returns the features without what cannot change a policy: their offsets, and unavailable actions' rows."""
+    features = jnp.where(mdp.available[..., None], features, features[0, jnp.argmax(mdp.available[0])])
+    return features - jnp.clip(0, features.min(axis=(0, 1)), features.max(axis=(0, 1)))
 
 
 @jax.jit

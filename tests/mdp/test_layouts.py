@@ -173,6 +173,12 @@ def test_long_rows_work_throughout(states):
 
 
 @pytest.mark.slow
+def test_traced_integers_are_probabilities_too():
+    model = jax.jit(lambda table: mdp.Tabular(table, [[1], [2]], 0.5))(np.array([[[0, 1]], [[1, 0]]], np.int32))
+    assert model.transitions.dtype == np.float32
+
+
+@pytest.mark.slow
 def test_traced_rewards_may_mark_unavailable_actions():
     model, rewards = models.restricted()
     matrices = by_action(M_TRANSITIONS * (rewards > -np.inf)[..., None])
