@@ -122,7 +122,7 @@ def lagrangian(
         state = State(inner_state, _report(feasibility, price), feasibility, price, gauge, moments)  # pyright: ignore
         return unpaired(updates)[0], state
 
-    return Method(lambda params: programs.call(init, as_params(params), cpu=programs.FAST_COMPILE), advance)  # pyright: ignore
+    return Method(lambda params: programs.call(init, as_params(params)), advance)  # pyright: ignore
 
 
 def feasibility(run: Any) -> Feasibility:

@@ -22,7 +22,7 @@ def keeping_shardings(function: Callable[..., Tree], args: Tree) -> Callable[...
     A result resembles an argument of its shape; of several, the one whose path ends most like its own. So Adam's
     moments follow their parameters. Inside, XLA chooses the shardings, even on a mesh with explicit axes.
     """
-    leaves = [(path, leaf.shape, _sharding(leaf)) for path, leaf in jax.tree.leaves_with_path(args) if _sharding(leaf)]
+    leaves = [(path, leaf.shape, found) for path, leaf in jax.tree.leaves_with_path(args) if (found := _sharding(leaf))]
     context = jax.sharding.get_abstract_mesh()
     mesh = next((mesh for mesh in (context, *(s.mesh.abstract_mesh for *_, s in leaves)) if mesh.explicit_axes), None)
     if context.manual_axes or (mesh is None and not any(any(sharding.spec) for *_, sharding in leaves)):

@@ -23,13 +23,13 @@ class Part(abc.ABC):  # noqa: B024
 
     >>> class Arms(Part):
     ...     payoffs: jax.Array
-    ...     name: str = static("arms")
+    ...     name: str = static(default="arms")
     >>> jax.tree.leaves(Arms(2.0))
     [2.0]
     """
 
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # pyright: ignore
         fixed = [field.name for field in fields if field.metadata.get("static")]
         arrays = [field.name for field in fields if field.name not in fixed]
 

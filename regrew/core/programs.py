@@ -16,11 +16,14 @@ from regrew.core.closures import Closure, hoist
 from regrew.core.reports import find
 from regrew.core.types import Tree
 
-FAST_COMPILE = (("xla_backend_optimization_level", 1), ("xla_llvm_disable_expensive_passes", True))
+# Options for XLA on a CPU. Compiling takes a half and a third of the time under the first two.
+_FEW_PASSES = (("xla_backend_optimization_level", 1), ("xla_llvm_disable_expensive_passes", True))
+_NO_PASSES = (("xla_backend_optimization_level", 0), ("xla_llvm_disable_expensive_passes", True))
 SMALL_MEMORY = (("xla_cpu_enable_concurrency_optimized_scheduler", False),)
 with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
 _MOST_PROGRAMS, _MOST_EMBEDDED_BYTES = 32, 2**16
+_LITTLE_WORK, _LONG_LOOP = 2**21, 32  # bytes that a program computes, and steps
 _Cache = collections.OrderedDict[Hashable, "Program"]
 _shared: _Cache = collections.OrderedDict()
 _by_owner: weakref.WeakKeyDictionary[Any, _Cache] = weakref.WeakKeyDictionary()
@@ -55,7 +58,7 @@ def program(
         function: One of the package's own, which reads nothing but its arguments.
         closures: A pytree that holds the closures among those arguments.
         owner: A program that holds on to a user's functions or data is kept only while this lives.
-        cpu: Options for XLA on a CPU. FAST_COMPILE saves a third of the compilation, and slows large kernels a tenth.
+        cpu: Options for XLA on a CPU.
         **options: For `jax.jit`.
     """
     traces = tuple(closure.trace for closure in find(Closure, closures))
@@ -72,12 +75,21 @@ def program(
     return found
 
 
+def options_for(closure: Closure, *, once: bool) -> tuple[Any, ...]:
+    """Returns the options that leave out optimizations where they would cost more time than they save."""
+    lengths, operations = closure.trace.parameter("length"), closure.trace.operations
+    if once and not lengths and "while" not in operations and sum(closure.trace.sizes()) < _LITTLE_WORK:
+        return _NO_PASSES
+    # A long loop, such as a rollout, spends its time starting kernels, not inside them.
+    return _FEW_PASSES if max(lengths, default=0) >= (2 if "while" in operations and once else _LONG_LOOP) else ()
+
+
 def jit(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
     """`jax.jit` for a function of the package whose arguments hold closures."""
     return functools.wraps(function)(lambda *args: program(function, args, **options).jitted(*args))
 
 
-def call(function: Callable[..., Tree], *args: Tree, owner: Any = None, cpu: tuple[Any, ...] = ()) -> Tree:
+def call(function: Callable[..., Tree], *args: Tree, owner: Any = None) -> Tree:
     """Returns `function(*args)`, as one compiled program unless JAX is transforming it. See `program`."""
     function = meshes.keeping_shardings(function, args)
     if tracing(args) or jax.config.jax_disable_jit:  # pyright: ignore
@@ -86,7 +98,7 @@ def call(function: Callable[..., Tree], *args: Tree, owner: Any = None, cpu: tup
         closure = hoist(function, *args)
         if checks.is_traced(closure):
             return closure(*args)
-        result = program(Closure.__call__, closure, owner, cpu)(frozen(closure), *args)
+        result = program(Closure.__call__, closure, owner, options_for(closure, once=True))(frozen(closure), *args)
         if closure.trace.calls_host:
             jax.block_until_ready(result)
     if caught.errors:

@@ -23,7 +23,7 @@ class Normal(Distribution):
 
     mean: Any
     log_std: Any = 0.0
-    event_dims: int = static(1)
+    event_dims: int = static(default=1)
 
     def noise(self, key: Key, samples: tuple[int, ...] = ()) -> Array:
         shape = jnp.broadcast_shapes(jnp.shape(self.mean), jnp.shape(self.log_std))
@@ -70,7 +70,7 @@ class ClippedNormal(Distribution):
     log_std: Any
     low: Any
     high: Any
-    event_dims: int = static(1)
+    event_dims: int = static(default=1)
 
     @property
     def _normal(self) -> Normal:
@@ -105,7 +105,7 @@ class SquashedNormal(Distribution):
 
     mean: Any
     log_std: Any = 0.0
-    event_dims: int = static(1)
+    event_dims: int = static(default=1)
 
     def noise(self, key: Key, samples: tuple[int, ...] = ()) -> Array:
         return Normal(self.mean, self.log_std).noise(key, samples)

@@ -26,7 +26,7 @@ class Categorical(Distribution):
     logits: Any
     mask: Any = None
     start: Any = None
-    event_dims: int = static(0)
+    event_dims: int = static(default=0)
 
     @property
     def log_probs(self) -> Array:
@@ -76,7 +76,7 @@ class Bits(Distribution):
     """Independent zeros and ones along the last axis, each one with probability sigmoid(logit)."""
 
     logits: Any
-    event_dims: int = static(1)
+    event_dims: int = static(default=1)
 
     def noise(self, key: Key, samples: tuple[int, ...] = ()) -> Array:
         return jax.random.uniform(key, samples + jnp.shape(self.logits), precise(self.logits).dtype)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 from regrew import spaces
@@ -73,7 +74,7 @@ class Env(Simulator, Part):
     actions: Any = static()
     horizon: int | None = static()
     _: dataclasses.KW_ONLY
-    observations: spaces.Discrete | None = static(None)
+    observations: spaces.Discrete | None = static(default=None)
 
     def __post_init__(self) -> None:
         # The arguments of a `Partial`, such as a simulator's settings, are leaves.
@@ -155,9 +156,23 @@ def from_tabular(mdp: Tabular) -> Env:
         state = mdp.sample_start(key)
         return state, state
 
-    def step(mdp: Tabular, state: Array, action: Array, key: Key) -> tuple[Array, Array, Array, bool]:
-        following = mdp.sample_next(state, action, key)
-        return following, following, jnp.asarray(mdp.rewards)[state, action], False
+    def step(mdp: Tabular, terminal: Array, state: Array, action: Array, key: Key) -> tuple[Array, ...]:
+        following, reward = mdp.sample_transition(state, action, key)
+        return following, following, reward, terminal[following]
 
+    # With a discount, costs and entropy go on in a terminal state, as they do for `mdp.solve`.
+    terminal = mdp.terminal if mdp.undiscounted else jnp.zeros(mdp.n_states, bool)
     actions, states = spaces.Discrete(mdp.n_actions), spaces.Discrete(mdp.n_states)
-    return Env(Partial(reset, mdp), Partial(step, mdp), actions, None, observations=states)
+    return Env(Partial(reset, mdp), Partial(step, mdp, terminal), actions, None, observations=states)
+
+
+def available_actions(mdp: Tabular, mask: Callable[[Array], Array] | None) -> Callable[[Array], Array] | None:
+    """Returns the user's mask, less the actions that the model does not offer."""
+    if not checks.is_traced(mdp.rewards) and np.isfinite(np.asarray(mdp.rewards)).all():
+        return mask
+
+    def allowed(state: Array) -> Array:
+        offered = mdp.available[state.argmax() if state.ndim else state]  # a state may come one-hot
+        return offered if mask is None else offered & jnp.asarray(mask(state), bool)
+
+    return allowed

@@ -94,7 +94,7 @@ class Episodes(base.BaseProblem):
     runner: Runner
     entropy: Scalar | None
     credit: Returns = Returns()
-    baseline: bool = static(True)
+    baseline: bool = static(default=True)
 
     @property
     def env(self) -> envs.Simulator:
@@ -127,7 +127,7 @@ class Episodes(base.BaseProblem):
 
     def init(self, key: Key) -> PolicyParams:
         """Returns fresh weights for a linen module, or a copy of an nnx module's own."""
-        return programs.call(self.runner.policy.init, checks.key(key), cpu=programs.FAST_COMPILE)
+        return programs.call(self.runner.policy.init, checks.key(key))
 
     def policy(self, params: PolicyParams, obs: Tree, carry: Tree = None) -> Any:
         """Returns the distribution of the action, for one observation or a batch of them.
@@ -242,7 +242,7 @@ def episodes(
         discount = env.discount if isinstance(env, Tabular) else 1.0
     if entropy is not None:
         checks.non_negative("entropy", entropy)
-    simulator = _simulator(env)
+    simulator, mask = _simulator(env), envs.available_actions(env, mask) if isinstance(env, Tabular) else mask
     clock = Clock(simulator.horizon if horizon is None else checks.count("horizon", horizon), discount)
     policy = Policy.of(simulator, network, std, normalize, mask, frozen, learn_std=learn_std, carry=carry)
     return Episodes(Runner(simulator, policy, clock, cost), entropy)

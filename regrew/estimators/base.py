@@ -66,7 +66,7 @@ def sampling(init: Callable[[Params], Tree], advance: Callable[..., tuple[Tree, 
         notes.emit(updates if estimates else None)
         return updates, state
 
-    return Method(lambda params: programs.call(init, as_params(params), cpu=programs.FAST_COMPILE), update)  # pyright: ignore
+    return Method(lambda params: programs.call(init, as_params(params)), update)  # pyright: ignore
 
 
 def estimator(init: Callable[[Params], Tree], estimate: Callable[[Tree, Params, Key], tuple[Params, Tree]]) -> Method:

@@ -122,10 +122,10 @@ class Tabular:
             require_resolved("rewards", rewards, dtype)
 
         def stored(table: Any) -> Array:
-            return jnp.asarray(table, dtype if jnp.issubdtype(table.dtype, jnp.floating) else jnp.int32)
+            return jnp.array(table, dtype if jnp.issubdtype(table.dtype, jnp.floating) else jnp.int32)
 
-        self.kernel, self.rewards = jax.tree.map(stored, kernel), jnp.asarray(rewards, dtype)
-        self.transition_rewards = paid and [jnp.asarray(table, dtype) for table in paid]
+        self.kernel, self.rewards = jax.tree.map(stored, kernel), jnp.array(rewards, dtype)
+        self.transition_rewards = paid and [jnp.array(table, dtype) for table in paid]
         # A fixed discount stays in NumPy, so that it can set an episode's length inside `jit`.
         self.discount, self.stopping = discount.astype(dtype), jnp.asarray(1.0 - discount, dtype)
         self.undiscounted = not checks.is_traced(discount) and bool(discount == 1)

@@ -18,9 +18,9 @@ class Lanes(Part):
     """
 
     size: int = static()
-    devices: int = static(1)
-    axis: tuple[str, ...] | None = static(None)
-    parts: int = static(1)
+    devices: int = static(default=1)
+    axis: tuple[str, ...] | None = static(default=None)
+    parts: int = static(default=1)
     part: Array | None = None
 
     @property

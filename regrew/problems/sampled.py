@@ -59,15 +59,15 @@ class Problem(base.BaseProblem):
 
     sample: Function = static()
     log_prob: Function | None = static()
-    reward: Function | None = static(None)
+    reward: Function | None = static(default=None)
     _: dataclasses.KW_ONLY
-    score: Function | None = static(None)
-    cost: Function | None = static(None)
-    metrics: Function | None = static(None)
+    score: Function | None = static(default=None)
+    cost: Function | None = static(default=None)
+    metrics: Function | None = static(default=None)
     data: Rows | None = None
-    samples_per_input: int = static(1)
-    only_rows: bool = static(False)
-    baseline: bool = static(True)
+    samples_per_input: int = static(default=1)
+    only_rows: bool = static(default=False)
+    baseline: bool = static(default=True)
     top: Scalar | None = None
 
     def __post_init__(self) -> None:

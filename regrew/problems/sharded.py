@@ -67,7 +67,7 @@ class Sharded(base.Wrapper):
         return over_devices(self.mesh, minibatch, (SPLIT, WHOLE), SPLIT)(batch, index)
 
     def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
-        draw = over_devices(self.mesh, lambda *args: self.problem.samples(*args, lanes), WHOLE, SPLIT)
+        draw = over_devices(self.mesh, lambda params, key: self.problem.samples(params, key, lanes), WHOLE, SPLIT)
         return jax.tree.map(lambda leaf: leaf[: lanes.size], draw(params, key))
 
 

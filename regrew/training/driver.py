@@ -21,8 +21,6 @@ from regrew.training import progress as bars
 from regrew.training.checkpoint import Checkpoint
 from regrew.training.run import Position, Run, TrainingError
 
-_LONG_LOOP = 32
-
 
 class Driver:
     """Runs a traced step. A large position is donated, so that it is updated in place and held once.
@@ -37,9 +35,7 @@ class Driver:
     def __init__(self, step: Closure, key: Key, begin: Callable[[], Position], owner: object) -> None:
         self.step, self.key, self.begin = frozen(step.with_floats_as_constants()), key, begin
         self.donates, self.capacity = loop.is_large(step), loop.capacity(step)
-        # A step that holds a long loop, such as a rollout, spends its time starting kernels, not inside them.
-        cpu = programs.FAST_COMPILE if max(step.trace.parameter("length"), default=0) >= _LONG_LOOP else ()
-        cpu, donated = (programs.SMALL_MEMORY, (1,)) if self.donates else (cpu, ())
+        cpu, donated = (programs.SMALL_MEMORY, (1,)) if self.donates else (programs.options_for(step, once=False), ())
         self.program = programs.program(loop.chunk, self.step, owner, cpu, donate_argnums=donated)
         self.row_bytes = bytes_of(step.trace.shapes[1])
 
@@ -142,7 +138,7 @@ def _agreed(*values: int) -> list[int]:
     return (
         list(values)
         if jax.process_count() == 1
-        else multihost_utils.process_allgather(np.int32(values)).max(0).tolist()
+        else multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
     )
 
 

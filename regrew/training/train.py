@@ -128,4 +128,4 @@ def _first_position(recipe: loop.Recipe, run: Run) -> Position:
         steps, status = jnp.asarray(steps, jnp.int32), jnp.int32(Status.OK)
         return Position(params, state, steps, status, recipe.outputs(params, outputs))
 
-    return programs.call(position, run.iterate, run.state, run.steps, run.outputs, cpu=programs.FAST_COMPILE)
+    return programs.call(position, run.iterate, run.state, run.steps, run.outputs)
