@@ -9,16 +9,27 @@ from regrew.core.reports import Report
 from regrew.core.types import Array, Method, Params, Tree
 from regrew.prox.leaves import each, flatten, replace, same_step
 from regrew.prox.regularizer import Regularizer
+from regrew.prox.sums import Sum
 from regrew.proximal import updates as shared
-from regrew.proximal.updates import Rate, wide_leaves
+from regrew.proximal.updates import Rate, Stored
 
 
 class FistaState(NamedTuple):
-    """The state of `fista`: steps taken, the sequence t, and a report whose solution is the iterate x."""
+    """The state of `fista`.
+
+    Attributes:
+        taken: Steps taken.
+        inertia: The sequence t.
+        report: Its solution is the iterate x.
+        remainder: What rounding took from y, if the parameters are in half precision.
+        solution_remainder: The same for x.
+    """
 
     taken: Array
     inertia: Array
     report: Report
+    remainder: Stored = ()
+    solution_remainder: Stored = ()
 
 
 def fista(
@@ -31,22 +42,35 @@ def fista(
     The parameters are y, where gradients are taken; they may lie outside a constraint. The answer is x, which
     `rg.solution(params, state)` returns.
 
+    >>> import regrew as rg
+    >>> method = fista(rg.prox.l1(2.0), 0.5)
+    >>> params = jnp.array([3.0, 0.5])
+    >>> updates, state = method.update(jnp.array([1.0, 0.0]), method.init(params), params)
+    >>> rg.solution(optax.apply_updates(params, updates), state)
+    Array([1.5, 0. ], dtype=float32)
+
     Args:
         regularizer: G, or None.
         learning_rate: η, at most 1/L for a loss whose gradient is L-Lipschitz.
         restart: Whether to reset t to 1 when the step opposes the momentum, ⟨y − x⁺, x⁺ − x⟩ > 0. That gives
             linear convergence on a strongly convex problem.
         momentum: A number or a schedule, to use in place of (t − 1)/t⁺.
+
+    Returns:
+        An optax transform.
     """
     regularizer, learning_rate = shared.checked(regularizer, learning_rate)
 
     def init(params: Params) -> FistaState:
         params, _ = shared.start(regularizer, params)
-        return FistaState(jnp.zeros((), jnp.int32), jnp.ones((), float), Report(solution=shared.copy(params)))
+        remainder = shared.remainder_of(flatten(shared.widened(params)), params)
+        report = Report(solution=shared.copy(params))
+        return FistaState(jnp.zeros((), jnp.int32), jnp.ones((), float), report, remainder, shared.copy(remainder))
 
     def update(updates: Tree, state: FistaState, params: Params = None, **extra: Any) -> tuple[Tree, FistaState]:
-        gradient, params = shared.inputs("fista", updates, params, extra)
-        ahead, old = wide_leaves(params), wide_leaves(state.report.solution)
+        gradient, params = shared.inputs("fista", regularizer, updates, params, extra)
+        ahead = flatten(shared.widened(params, state.remainder))
+        old = flatten(shared.widened(state.report.solution, state.solution_remainder))
         steps = same_step(shared.rate_at(learning_rate, state.taken), ahead)
         moved = each(lambda y, g, step: y - step * g, ahead, flatten(gradient), steps)
         new = regularizer.bind(params).prox(moved, steps)
@@ -55,9 +79,11 @@ def fista(
             inertia = jnp.where(jnp.greater(optax.tree.vdot(optax.tree.sub(ahead, new), velocity), 0), 1, inertia)
         following = (1 + jnp.sqrt(1 + 4 * inertia**2)) / 2
         beta = (inertia - 1) / following if momentum is None else shared.rate_at(momentum, state.taken)
-        moves = each(lambda x, v, y: x + beta * v - y, new, velocity, ahead)
-        report = Report(solution=replace(params, new))
-        state = shared.like(state, FistaState(optax.safe_increment(state.taken), following, report))
-        return shared.as_updates(replace(gradient, moves), params), state
+        targets = each(lambda x, v: (x + beta * v).astype(x.dtype), new, velocity)
+        updates = shared.updates_to(targets, params, Sum((), ()), gradient)  # y is free of G's bounds
+        solution = replace(params, each(lambda x, leaf: shared.rounded(x, leaf.dtype), new, flatten(params)))
+        remainders = shared.remainder_of(targets, params, updates), shared.remainder_of(new, solution)
+        new_state = FistaState(optax.safe_increment(state.taken), following, Report(solution=solution), *remainders)
+        return updates, shared.like(state, new_state)
 
     return Method(init, update)  # pyright: ignore

@@ -1,57 +1,73 @@
-"""`proximal`: any optax optimizer, followed by a proximal step that keeps the optimum of loss + G."""
+"""`proximal`: an optax optimizer, followed by a proximal step that keeps the optimum of loss + G."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core.params import trained
-from regrew.core.types import Array, Method, Params, Tree
+from regrew.core.reports import find
+from regrew.core.types import Array, Method, Params, Scalar, Tree
 from regrew.prox.leaves import Leaves, each, flatten, pick, replace, same_step
 from regrew.prox.regularizer import Regularizer
 from regrew.prox.sums import Sum
+from regrew.proximal import metric as metrics
+from regrew.proximal import optimizers
+from regrew.proximal import subgradient as carried
 from regrew.proximal import updates as shared
-from regrew.proximal.updates import Rate, wide_leaves
-
-Factory = Callable[[Any], optax.GradientTransformation]
-
-# After an optimizer that normalizes, the carried subgradient is an average, so that it holds little noise.
-_TRACKING_RATE = 0.03
-_EPSILON = 1e-8
+from regrew.proximal.optimizers import Factory, Form
+from regrew.proximal.updates import Rate, Stored, named, stored
 
 
 class ProximalState(NamedTuple):
-    """The state of `proximal`.
+    """The state of `proximal`. A field that the optimizer and G do not need is empty.
 
     Attributes:
         taken: Steps taken.
         inner: The optimizer's state.
-        subgradient: The carried element of ∂G, by path, if the optimizer needs one.
-        moment: The mean square of what the optimizer was given, by path, if it normalizes that.
+        subgradient: The carried subgradient u.
+        moment: The mean square of g + u, after Adam if G takes no metric.
+        passed: The running share of g + u that clipping lets through to Adam.
+        sizes: The running sizes from which the step of an optimizer with no metric is measured.
+        remainder: What rounding took from half-precision parameters.
     """
 
     taken: Array
     inner: optax.OptState
-    subgradient: Leaves | None = None
-    moment: Leaves | None = None
+    subgradient: Stored = ()
+    moment: Stored = ()
+    passed: Stored = ()
+    sizes: carried.Sizes | None = None
+    remainder: Stored = ()
 
 
-def proximal(regularizer: Regularizer | None, learning_rate: Rate, optimizer: Factory = optax.sgd) -> Method:
+class _Step(NamedTuple):
+    """One step of the optimizer: θ, d and η on G's leaves, and the call that gave d."""
+
+    regularizer: Sum
+    point: Leaves
+    moves: Leaves
+    rate: Scalar
+    update: metrics.Update
+    gradient: Tree
+    before: optax.OptState
+
+
+def proximal(
+    regularizer: Regularizer | None, learning_rate: Rate, optimizer: Factory = optax.sgd, *, metric: bool = True
+) -> Method:
     """Returns a transform that minimizes loss + G, given the loss's gradient g.
 
     A prox with the plain step η after Adam or momentum would solve another problem. So, with d the
     optimizer's update:
 
-    - After `optax.sgd`, θ⁺ = prox_ηG(θ − ηg).
-    - After `optax.adam` or `optax.adamw`, θ⁺ = prox_SG(θ + d) in Adam's own metric, S = η / (√v̂ + ε).
-    - After any other optimizer, or if G takes no metric, a subgradient u of G is carried along. The optimizer
-      is given g + u, and θ⁺ = prox_SG(θ + d + Su). It rests only where g + u = 0, whatever it does inside.
+    - If d is −S times the gradient or its moving average, θ⁺ = prox_SG(θ + d). The metric S is the slope of d:
+      η for SGD, and η / (√v̂ + ε) for Adam.
+    - Otherwise a subgradient u of G is carried along. The optimizer is given g + u, and θ⁺ = prox_SG(θ + d + Su).
+      It rests only where g + u = 0.
+    - Adam after clipping keeps its metric. Its u starts at 0 and moves only in steps that are clipped.
 
-    `optax.apply_updates` then gives exact zeros, and stays within bounds with no tolerance.
+    `optax.apply_updates` then gives exact zeros, and stays within bounds with no tolerance. Half-precision
+    parameters keep their dtype, and the state holds what rounding takes from them.
 
     >>> from regrew import prox
     >>> method = proximal(prox.l1(2.0), 0.5)
@@ -64,146 +80,120 @@ def proximal(regularizer: Regularizer | None, learning_rate: Rate, optimizer: Fa
         regularizer: G, or None for the optimizer alone.
         learning_rate: η, a number or a schedule.
         optimizer: A function from the rate to a transform. Clipping and weight decay belong inside it.
+        metric: Whether to use the optimizer's metric where it has one. False always carries a subgradient.
+
+    Returns:
+        An optax transform, which passes extra arguments on to the optimizer. Its `init` raises a `ValueError` for
+        an optimizer that cannot take a regularizer, such as one that reads the loss's value or keeps its own copy
+        of the parameters.
     """
     regularizer, learning_rate = shared.checked(regularizer, learning_rate)
-    inner = _build(optimizer, learning_rate)
-    adam = _adam_options(optimizer)
+    inner = optimizers.build(optimizer, learning_rate)
 
     def init(params: Params) -> ProximalState:
         params, bound = shared.start(regularizer, params)
-        state = ProximalState(jnp.zeros((), jnp.int32), shared.copy(inner.init(trained(params))))
-        if not bound.paths or optimizer is optax.sgd or (adam and bound.metric):
+        wide = shared.widened(params)
+        remainder = shared.remainder_of(flatten(wide), params)
+        state = ProximalState(jnp.zeros((), jnp.int32), shared.copy(inner.init(wide)), remainder=remainder)
+        if not bound.paths:
             return state
-
-        def zeros() -> Leaves:
-            return each(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), pick(wide_leaves(params), bound.paths))
-
-        return state._replace(subgradient=zeros(), moment=zeros() if _memory(state.inner) else None)
+        form = optimizers.examine(inner, state.inner, wide, bound)
+        point, rate = pick(flatten(wide), bound.paths), shared.rate_at(learning_rate, state.taken)
+        return _started(state, form if metric else Form.GENERAL, bound, point, rate)
 
     def update(updates: Tree, state: ProximalState, params: Params = None, **extra: Any) -> tuple[Tree, ProximalState]:
-        gradient, params = shared.inputs("proximal", updates, params, extra)
-        bound = regularizer.bind(params)
-        point = pick(wide_leaves(params), bound.paths)
-        rate = shared.rate_at(learning_rate, state.taken)
-        if state.subgradient is not None:
-            gradient = replace(gradient, each(jnp.add, state.subgradient, flatten(gradient)))
-        moves, inner_state = inner.update(gradient, state.inner, trained(params), **extra)
-        new = state._replace(taken=optax.safe_increment(state.taken), inner=inner_state)
-        if state.subgradient is not None:
-            targets, new = _carried_step(bound, point, flatten(moves), rate, flatten(gradient), new)
-        elif adam and bound.paths:
-            targets = _metric_step(bound, point, flatten(moves), rate, _adam_scales(inner_state, **adam))
-        else:
-            targets = bound.prox(each(_moved, point, flatten(moves)), same_step(rate, point))
-        return shared.updates_to(targets, params, bound, moves), shared.like(state, new)
+        gradient, params = shared.inputs("proximal", regularizer, updates, params, extra)
+        bound, wide = regularizer.bind(params), shared.widened(params, state.remainder)
+        if state.subgradient:
+            gradient = replace(gradient, each(jnp.add, named(state.subgradient, bound.paths), flatten(gradient)))
+
+        def optimize(gradient: Tree, before: optax.OptState) -> tuple[Tree, optax.OptState]:
+            moves, after = inner.update(gradient, before, wide, **extra)
+            return shared.like(wide, moves), after
+
+        moves, after = optimize(gradient, state.inner)
+        new = state._replace(taken=optax.safe_increment(state.taken), inner=after)
+        targets = each(jnp.add, pick(flatten(wide), shared.half_precision(params)), flatten(moves))
+        if bound.paths:
+            point, own = (pick(flatten(tree), bound.paths) for tree in (wide, moves))
+            step = _Step(bound, point, own, shared.rate_at(learning_rate, state.taken), optimize, gradient, state.inner)
+            regularized, new = _regularized(step, new)
+            targets |= regularized
+        updates = shared.updates_to(targets, params, bound, moves)
+        return updates, shared.like(state, new._replace(remainder=shared.remainder_of(targets, params, updates)))
 
     return Method(init, update)  # pyright: ignore
 
 
-def _metric_step(regularizer: Sum, point: Leaves, moves: Leaves, rate: Any, scales: Leaves) -> Leaves:
-    floored = _floored(regularizer, point, rate, scales)
-    inverses = each(lambda scale: 1 / scale, floored)
+def _started(state: ProximalState, form: Form, regularizer: Sum, point: Leaves, rate: Scalar) -> ProximalState:
+    """Returns the state with the fields that the optimizer's form needs."""
 
-    def shortened(move: Array, scale: Array, floor: Array, inverse: Array) -> Array:
-        return move if floor is scale else move * scale * inverse
+    def full(value: float) -> Stored:
+        return stored(each(lambda x: jnp.full_like(x, value, x.dtype), point))
 
-    moved = each(_moved, point, each(shortened, pick(moves, point), scales, floored, inverses))
-    return regularizer.prox(moved, each(lambda inverse, x: (rate * inverse).astype(x.dtype), inverses, point))
-
-
-def _carried_step(
-    regularizer: Sum, point: Leaves, moves: Leaves, rate: Any, gradient: Leaves, state: ProximalState
-) -> tuple[Leaves, ProximalState]:
-    subgradient = state.subgradient
-    assert subgradient is not None
-    steps, tracking = same_step(rate, point), 1.0
-    if state.moment is not None and (decay := _memory(state.inner)):
-        # The optimizer divides by the gradient's size, so the step for G must too.
-        weight = (1 - decay) / (1 - decay ** state.taken.astype(jnp.float32))
-        moment = each(lambda old, g: old + weight * (g.astype(old.dtype) ** 2 - old), state.moment, gradient)
-        scales = _floored(regularizer, point, rate, each(lambda square: _root(square) + _EPSILON, moment))
-        steps = each(jnp.divide, steps, _admissible(regularizer, scales))
-        state, tracking = state._replace(moment=moment), _TRACKING_RATE
-    moved = each(_moved, point, moves)
-    targets = regularizer.prox(each(lambda h, s, u: h + s * u, moved, steps, subgradient), steps)
-
-    def track(u: Array, h: Array, target: Array, step: Array) -> Array:
-        # The first step may be the jump from an infeasible start, which says nothing of ∂G.
-        informative = (step > 0) & (state.taken > 1)
-        return u + jnp.where(informative, tracking * (h - target) / jnp.where(informative, step, 1), 0)
-
-    return targets, state._replace(subgradient=each(track, subgradient, moved, targets, steps))
+    if form is Form.SCALED:
+        return state
+    adams = find(optax.ScaleByAdamState, state.inner)
+    one_adam = len(adams) == 1 and set(point) <= set(flatten(adams[0].mu))
+    if form is Form.GENERAL or not (regularizer.metric or one_adam):
+        subgradient = shared.like(full(0), stored(carried.first(regularizer, point, rate)))
+        return state._replace(subgradient=subgradient, sizes=carried.Sizes(full(0), full(0)))
+    if form is Form.CLIPPED:
+        state = state._replace(subgradient=full(0), passed=full(1))
+    return state if regularizer.metric else state._replace(subgradient=full(0), moment=full(0))
 
 
-def _floored(regularizer: Sum, point: Leaves, rate: Any, scales: Leaves) -> Leaves:
-    """Raises the scales to G's own slope, so that G moves an entry by at most about η a step.
-
-    Otherwise one batch with no gradient would give a step of η/ε, and an l1 penalty would erase the network.
-    """
-    if all(part.term.traits.constraint for part in regularizer.parts):
-        return pick(scales, point)
-    steps = same_step(rate, point)
-
-    def floor(x: Array, pulled: Array, step: Array, scale: Array) -> Array:
-        return jnp.maximum(scale, jnp.abs(x - pulled) * (1 / jnp.where(step > 0, step, jnp.inf)))
-
-    return each(floor, point, regularizer.prox(point, steps), steps, scales)
-
-
-def _admissible(regularizer: Sum, scales: Leaves) -> Leaves:
-    """Averages the scales over each block whose prox takes a single step."""
-    scales = Leaves(scales)
-    for block in regularizer.blocks:
-        if not block.metric:
-            own = pick(scales, block.paths)
-            mean = sum(map(jnp.sum, own.values())) / max(sum(map(jnp.size, own.values())), 1)
-            scales |= each(lambda scale, mean=mean: jnp.asarray(mean, scale.dtype), own)
-    return scales
+def _regularized(step: _Step, state: ProximalState) -> tuple[Leaves, ProximalState]:
+    """Returns θ⁺ on G's leaves, by the method that the state was started for."""
+    regularizer, point, moves = step.regularizer, step.point, step.moves
+    if not state.subgradient:
+        return _metric_step(step), state
+    subgradient, gradient = named(state.subgradient, point), pick(flatten(step.gradient), point)
+    if state.sizes:
+        sizes = carried.measure(state.sizes, moves, gradient)
+        steps, tracking = carried.measured_steps(regularizer, point, moves, step.rate, subgradient, sizes)
+        state = state._replace(sizes=sizes)
+    else:
+        moves, steps, tracking, state = _adam_steps(step, gradient, subgradient, state)
+    # The first step may be the jump from an infeasible start, which says nothing of ∂G.
+    tracking = each(lambda share: jnp.where(state.taken > 1, share, 0), tracking)
+    targets, subgradient = carried.step(regularizer, point, moves, steps, subgradient, tracking)
+    return targets, state._replace(subgradient=stored(subgradient))
 
 
-def _moved(x: Array, move: Array) -> Array:
-    return x + move.astype(x.dtype)
+def _metric_step(step: _Step) -> Leaves:
+    regularizer, point, call = step.regularizer, step.point, (step.update, step.gradient, step.before)
+    if not optimizers.adam_field(step.before, "mu"):
+        return metrics.scaled_step(regularizer, point, step.moves, *call)
+    response = metrics.response(*call)
+    steps = response.steps | each(jnp.multiply, metrics.intake(*call, response.decay), response.steps)
+    moves, steps = metrics.capped(regularizer, point, step.moves, pick(steps, point), step.rate, None)
+    return regularizer.prox(each(jnp.add, point, moves), steps)
 
 
-def _root(square: Array) -> Array:
-    """Returns the square root, with a finite derivative at 0."""
-    return jnp.sqrt(jnp.maximum(square, jnp.finfo(square.dtype).tiny))
+def _adam_steps(
+    step: _Step, gradient: Leaves, subgradient: Leaves, state: ProximalState
+) -> tuple[Leaves, Leaves, Leaves, ProximalState]:
+    """Returns d, S and the share by which u tracks, for Adam after clipping or with a G that takes no metric."""
+    regularizer, point = step.regularizer, step.point
 
-
-def _build(optimizer: Factory, learning_rate: Rate) -> Method:
-    if isinstance(optimizer, optax.GradientTransformation) or not callable(optimizer):
-        raise TypeError(
-            "optimizer must be a function of the rate, such as optax.adam or "
-            f"lambda rate: optax.sgd(rate, momentum=0.9); got {type(optimizer).__name__}"
+    def share(old: Array, taken: Array, g: Array) -> Array:
+        usable = jnp.isfinite(g) & (g != 0)
+        return (
+            old + jnp.where(usable, jnp.minimum(jnp.abs(taken / jnp.where(usable, g, 1)), 1) - old, 0) / carried.MEMORY
         )
-    transform = optimizer(learning_rate)
-    if not isinstance(transform, optax.GradientTransformation):
-        raise TypeError(f"optimizer must return an optax transform; got {type(transform).__name__}")
-    return optax.with_extra_args_support(transform)
 
-
-def _adam_options(optimizer: Factory) -> dict[str, Any] | None:
-    """Returns what fixes Adam's metric, if the factory is Adam with nothing else inside."""
-    function = optimizer.func if isinstance(optimizer, functools.partial) else optimizer
-    if function not in (optax.adam, optax.adamw):
-        return None
-    parameters = inspect.signature(optimizer).parameters
-    return {name: parameters[name].default for name in ("b2", "eps", "eps_root")}
-
-
-def _adam_scales(state: Any, b2: float, eps: float, eps_root: float) -> Leaves:
-    """Returns √v̂ + ε, written as optax writes it so that XLA computes it once."""
-    moments = optax.tree.bias_correction(state[0].nu, b2, state[0].count)
-    return each(lambda square: jnp.sqrt(square + eps_root) + eps, flatten(moments))
-
-
-def _memory(state: optax.OptState) -> float | None:
-    """Returns roughly the decay of the moment that an optimizer divides by, or None if it has none."""
-
-    def decay(node: Any) -> float:
-        fields = set(getattr(node, "_fields", ()))
-        if fields >= {"mu", "nu"} or fields & {"sum_of_squares", "v_row"}:  # Adam's kin, Adagrad, Adafactor
-            return 0.999
-        return 0.99 if "nu" in fields or isinstance(node, optax.ScaleByLionState) else 0
-
-    return max(map(decay, jax.tree.leaves(state, is_leaf=lambda node: decay(node) > 0)), default=0) or None
+    if state.passed:
+        response = metrics.response(step.update, step.gradient, step.before)
+        received = metrics.received(flatten(step.gradient), step.before, state.inner, response.decay)
+        passed = each(share, named(state.passed, point), received, gradient)
+        state = state._replace(passed=stored(passed))
+        if not state.moment:
+            steps = each(jnp.multiply, passed, response.steps)
+            tracking = each(lambda g, taken: jnp.where(taken == g, 0, carried.SLOW_TRACKING), gradient, received)
+            return *metrics.capped(regularizer, point, step.moves, steps, step.rate, subgradient), tracking, state
+        # The gradient in its own units, without the outliers that clipping removed.
+        gradient = each(lambda share, taken: taken / share, passed, received)
+    moment = carried.mean_square(named(state.moment, point), gradient, state.taken)
+    steps = carried.normalized_steps(regularizer, point, step.rate, moment)
+    return step.moves, steps, same_step(carried.SLOW_TRACKING, point), state._replace(moment=stored(moment))
