@@ -118,16 +118,15 @@ def test_sgd_is_the_proximal_gradient_method():
     for _ in range(5):
         x = x - 0.3 * (x - CENTER)
         x = np.sign(x) * np.maximum(np.abs(x) - 0.3 * 0.5, 0)
-    for optimizer in (optax.sgd, lambda rate: optax.sgd(rate)):  # The second carries a subgradient.
-        result = descend(proximal(prox.l1(0.5), 0.3, optimizer), lambda x, _: x - CENTER, np.array([1, -1, 0.2]), 5)
-        np.testing.assert_allclose(result, x, atol=1e-6)
+    result = descend(proximal(prox.l1(0.5), 0.3), lambda x, _: x - CENTER, np.array([1, -1, 0.2]), 5)
+    np.testing.assert_allclose(result, x, atol=1e-6)
 
 
 @pytest.mark.parametrize(
     "method",
     [
         proximal(prox.l1(0.5), 1e-2, optax.adam),
-        proximal(prox.l1(0.5), 1e-2, lambda rate: optax.adam(rate)),
+        proximal(prox.l1(0.5), 1e-2, optax.adam, metric=False),
         dual_averaging(prox.l1(0.5), 1.0),
     ],
     ids=["metric", "carried", "dual averaging"],

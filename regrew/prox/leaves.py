@@ -85,6 +85,8 @@ def setting(name: str, value: Any) -> Tree:
     """Returns a number, list or array, or a tree of them, as floats that take the parameters' precision."""
 
     def convert(leaf: Any) -> Any:
+        if any(map(np.iscomplexobj, jax.tree.leaves(leaf))):
+            raise TypeError(f"{name} must be real; got complex numbers")
         if checks.is_traced(leaf):
             return checks.floating(leaf)
         checks.require(name, leaf, lambda x: x == x, "made of numbers other than NaN")

@@ -88,6 +88,15 @@ class Sum:
         return in_sum or any(part.term.traits.can_fail for part in self.parts)
 
     @property
+    def convex(self) -> bool:
+        return all(part.term.traits.convex for part in self.parts)
+
+    @property
+    def constraint(self) -> bool:
+        """Whether every term is a set."""
+        return all(part.term.traits.constraint for part in self.parts)
+
+    @property
     def metric(self) -> bool:
         """Whether every entry may have its own step."""
         return all(block.metric for block in self.blocks)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Literal
 
 from regrew.core.types import Tree
@@ -77,9 +78,11 @@ def _origin(equation: Any, origins: list[Any], uniform: bool) -> Any:
         return _NONLINEAR
     if name in _ADDITIVE and jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.floating):
         return sources.pop()
+    if name == "integer_pow" and equation.params["y"] == 1:
+        return sources.pop()
     if (name == "mul" and None in origins) or (name == "div" and origins[1] is None):
         factor = equation.invars[origins.index(None)]
-        if isinstance(factor, Literal) and not factor.aval.shape and factor.val == 0:
+        if isinstance(factor, Literal) and not factor.aval.shape and np.asarray(factor.val) == 0:
             return None
         if not (uniform and factor.aval.shape):
             return sources.pop()

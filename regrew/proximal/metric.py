@@ -21,11 +21,19 @@ class Response(NamedTuple):
 
     Attributes:
         decay: The slope of the new average in the old one, β₁.
-        steps: S, if the average takes in 1 − β₁ of the gradient.
+        slopes: The slope of the update in the old average. A frozen leaf has this and no other field.
+        count: Steps taken, t.
     """
 
     decay: Leaves
-    steps: Leaves
+    slopes: Leaves
+    count: Leaves
+
+    def steps(self, intake: Leaves) -> Leaves:
+        """Returns S, if the average takes in (1 − β₁)·intake of a gradient, and so holds (1 − β₁ᵗ)·intake by now."""
+        decay = pick(self.decay, filter(intake.__contains__, self.decay))
+        factors = each(lambda b1, t, share: share * ((b1**t - 1) / b1), decay, self.count, intake)
+        return self.slopes | each(jnp.multiply, factors, self.slopes)
 
 
 def scaled_step(
@@ -57,16 +65,14 @@ def response(update: Update, gradient: Tree, state: optax.OptState) -> Response:
         return (adam_field(new, "mu"), flatten(moves)), adam_field(new, "count")
 
     _, (decays, slopes), counts = jax.jvp(raised, (0.0,), (1.0,), has_aux=True)
-    decays = each(_first, decays)
-    steps = each(lambda b1, slope, count: slope * ((b1**count - 1) / b1), decays, slopes, counts)
-    return Response(decays, each(jnp.zeros_like, slopes) | steps)  # The others are frozen.
+    return Response(each(_first, decays), slopes, counts)
 
 
 def intake(update: Update, gradient: Tree, state: optax.OptState, decay: Leaves) -> Leaves:
-    """Returns the factor by which linear transforms before the moving average scale the gradient."""
+    """Returns the factor by which the gradient is scaled before it reaches the moving average."""
     ones = optax.tree.ones_like(gradient)
     slopes = jax.jvp(lambda g: adam_field(update(g, state)[1], "mu"), (ones,), (ones,))[1]
-    return each(lambda b1, slope: slope / (1 - b1), decay, slopes)
+    return each(lambda b1, slope: _first(slope) / (1 - b1), decay, slopes)
 
 
 def received(gradient: Leaves, old: optax.OptState, new: optax.OptState, decay: Leaves) -> Leaves:
@@ -97,7 +103,7 @@ def capped(
 
 def pull(regularizer: Sum, point: Leaves, rate: Scalar, subgradient: Leaves | None = None) -> Leaves | None:
     """Returns the size of G's slope over a step of η, less a carried subgradient. A set has none."""
-    if all(part.term.traits.constraint for part in regularizer.parts):
+    if regularizer.constraint:
         return None
     steps = same_step(rate, point)
     start = point if subgradient is None else each(lambda x, s, u: x + s * u, point, steps, subgradient)

@@ -22,7 +22,7 @@ _KEEPS_POINT = "keeps its own copy of the parameters, which the proximal map can
 
 # By the name of the state's class, since not every supported optax has them all.
 _REFUSED = {
-    "ScaleByLBFGSState": "lbfgs fits a smooth model, which a kink or a bound in G breaks",
+    "ScaleByLBFGSState": "lbfgs (scale_by_lbfgs) fits a smooth model, which a kink or a bound in G breaks",
     "ScaleByBacktrackingLinesearchState": f"scale_by_backtracking_linesearch {_READS_LOSS}",
     "ScaleByZoomLinesearchState": f"scale_by_zoom_linesearch {_READS_LOSS}",
     "MomoState": f"momo {_READS_LOSS}",
@@ -45,7 +45,7 @@ class Form(enum.Enum):
 
     SCALED = "a multiple of the gradient, as in SGD"
     AVERAGED = "a multiple of the gradient's moving average, entry by entry, as in Adam"
-    CLIPPED = "the same, after a nonlinear transform of the gradient"
+    CLIPPED = "the same, after clipping or another transform that does more than scale the gradient"
     GENERAL = "anything else"
 
 
@@ -67,12 +67,8 @@ def build(optimizer: Factory, learning_rate: Rate) -> Method:
 def examine(optimizer: Method, state: optax.OptState, params: Params, regularizer: Sum) -> Form:
     """Returns the optimizer's form on G's leaves. Raises if it would not reach the optimum of loss + G."""
     classes = _classes(state)
-    for name in filter(_REFUSED.__contains__, classes):
-        raise _refusal(_REFUSED[name])
-    start = Trace(optimizer.init, params)
-    copies = any(map(start.follow(flatten(start.inputs[0])).is_linear, jax.tree.leaves(start.outputs)))
-    if copies and _MEASURE_DISTANCE.isdisjoint(classes):
-        raise _refusal(f"the one with {', '.join(classes) or 'this state'} {_KEEPS_POINT}")
+    if refused := [name for name in classes if name in _REFUSED]:
+        raise _refusal(_REFUSED[refused[0]])
 
     def update(gradient: Tree, state: optax.OptState, params: Params, value: Any) -> tuple[Tree, optax.OptState]:
         return optimizer.update(gradient, state, params, value=value, grad=gradient, value_fn=lambda *_, **__: value)
@@ -80,6 +76,10 @@ def examine(optimizer: Method, state: optax.OptState, params: Params, regularize
     try:
         step = Trace(update, params, state, params, jnp.zeros(()))
     except (TypeError, ValueError):  # It needs arguments of its own, which only `update` is given.
+        step = None
+    if _MEASURE_DISTANCE.isdisjoint(classes) and _uses_a_copy(optimizer, params, step):
+        raise _refusal(f"it {_KEEPS_POINT}")
+    if step is None:
         return Form.GENERAL
     gradient, _, _, value = step.inputs
     moves = flatten(step.outputs[0])
@@ -105,6 +105,16 @@ def adam_field(state: optax.OptState, name: str) -> Leaves:
     )
 
 
+def _uses_a_copy(optimizer: Method, params: Params, step: Trace | None) -> bool:
+    """Says whether the state starts with a copy of the parameters on which an update may depend."""
+    start = Trace(optimizer.init, params)
+    copied = list(map(start.follow(flatten(start.inputs[0])).is_linear, jax.tree.leaves(start.outputs)))
+    if step is None:
+        return any(copied)
+    copies = {str(index): leaf for index, leaf in enumerate(jax.tree.leaves(step.inputs[1])) if copied[index]}
+    return step.follow(copies).reaches(jax.tree.leaves(step.outputs[0]))
+
+
 def _form(step: Trace, paths: list[str]) -> Form:
     gradient, old = flatten(step.inputs[0]), step.inputs[1]
     moves, new = flatten(step.outputs[0]), step.outputs[1]
@@ -116,17 +126,17 @@ def _form(step: Trace, paths: list[str]) -> Form:
 
     # Any other memory of gradients, such as momentum, adds to later steps what this step's slope does not show.
     memory = [leaf for leaf in jax.tree.leaves(new) if jnp.issubdtype(leaf.aval.dtype, jnp.floating)]
-    beside_moments = step.follow(gradient, stop=moments)
-    if beside_moments.reaches(memory):
+    of_gradient = step.follow(gradient, uniform=True)
+    if of_gradient.reaches(leaf for leaf in memory if not any(leaf is moment for moment in moments)):
         return Form.GENERAL
     if not mean:
-        return Form.SCALED if linear(step.follow(gradient, uniform=True), moves) else Form.GENERAL
+        return Form.SCALED if linear(of_gradient, moves) else Form.GENERAL
     of_mean, of_square = step.follow(adam_field(old, "mu")), step.follow(adam_field(old, "nu"))
-    if beside_moments.reaches(moves.values()) or of_square.reaches(mean.values()):
+    if step.follow(gradient, stop=moments).reaches(moves.values()) or of_square.reaches(mean.values()):
         return Form.GENERAL
     if not (linear(of_mean, mean) and linear(of_mean, moves)):
         return Form.GENERAL
-    return Form.AVERAGED if linear(step.follow(gradient), mean) else Form.CLIPPED
+    return Form.AVERAGED if linear(of_gradient, mean) else Form.CLIPPED
 
 
 def _classes(state: optax.OptState) -> list[str]:

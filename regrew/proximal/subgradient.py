@@ -10,15 +10,17 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core.types import Array, Scalar
+from regrew.prox import solvers
 from regrew.prox.leaves import Leaves, each, pick, same_step
 from regrew.prox.sums import Sum
 from regrew.proximal import metric
 from regrew.proximal.updates import Stored, named, stored
 
 SLOW_TRACKING = 0.03  # Where S is no longer than the optimizer's own step, u must average away the noise.
-MEMORY = 10  # The steps that a running size averages over, and S in units of the optimizer's own step.
+MEMORY = 10  # The steps that a running size averages over.
+_STRETCH = 30  # S in units of the optimizer's own step, and so the gradients that u averages over at a kink.
 _SQUARE_DECAY, _EPSILON = 0.999, 1e-8
-_LEAST_FIRST_STEP = 1e-3
+_PROBE = 1e-3
 
 
 class Sizes(NamedTuple):
@@ -41,11 +43,29 @@ def step(
     return targets, each(track, subgradient, moved, targets, steps, tracking)
 
 
-def first(regularizer: Sum, point: Leaves, rate: Scalar) -> Leaves:
-    """Returns a subgradient near the point of G's domain that is closest to θ."""
+def first(regularizer: Sum, point: Leaves) -> Leaves:
+    """Returns a subgradient near θ, from a prox that moves θ by about a thousandth of its size."""
+    if not regularizer.convex or regularizer.constraint:
+        return each(jnp.zeros_like, point)
     inside = regularizer.prox(point, same_step(0, point))
-    steps = same_step(jnp.maximum(rate, _LEAST_FIRST_STEP), point)
-    return each(lambda x, pulled, step: (x - pulled) / step, inside, regularizer.prox(inside, steps), steps)
+
+    def pulls(lengths: list[Array]) -> tuple[Leaves, Leaves]:
+        steps = Leaves()
+        for block, length in zip(regularizer.blocks, lengths, strict=True):
+            steps |= same_step(length, pick(inside, block.paths))
+        return each(jnp.subtract, inside, regularizer.prox(inside, steps)), steps
+
+    def adjust(_: Array, lengths: list[Array]) -> list[Array]:
+        moved, adjusted = pulls(lengths)[0], []
+        for block, length in zip(regularizer.blocks, lengths, strict=True):
+            size, distance = (solvers.largest(pick(leaves, block.paths)) for leaves in (inside, moved))
+            wanted = _PROBE * jnp.where(size > 0, size, 1)
+            adjusted.append(length * (wanted / jnp.maximum(distance, _PROBE * wanted)).astype(length.dtype))
+        return adjusted
+
+    # Each round may change a step a thousandfold, so G's units do not matter.
+    lengths = jax.lax.fori_loop(0, 8, adjust, [jnp.float32(1)] * len(regularizer.blocks))
+    return each(jnp.divide, *pulls(jax.lax.stop_gradient(lengths)))
 
 
 def measure(sizes: Sizes, moves: Leaves, gradient: Leaves) -> Sizes:
@@ -62,7 +82,7 @@ def measure(sizes: Sizes, moves: Leaves, gradient: Leaves) -> Sizes:
 def measured_steps(
     regularizer: Sum, point: Leaves, moves: Leaves, rate: Scalar, subgradient: Leaves, sizes: Sizes
 ) -> tuple[Leaves, Leaves]:
-    """Returns S, which is several of the optimizer's own steps, and the share by which u tracks.
+    """Returns S, which is many of the optimizer's own steps, and the share by which u tracks.
 
     With a share of 1 the optimizer runs on Robinson's normal map. An entry then leaves a kink only when the mean of
     several gradients says so, which keeps zeros under noise.
@@ -75,14 +95,14 @@ def measured_steps(
         return jnp.where(g > 0, g + jnp.finfo(u.dtype).eps ** 0.5 * jnp.abs(u), 0)
 
     def ratio(move: Array, g: Array, rate: Array) -> Array:
-        return jax.lax.stop_gradient(jnp.where(g > 0, MEMORY * move / jnp.where(g > 0, g, 1), rate))
+        return jax.lax.stop_gradient(jnp.where(g > 0, _STRETCH * move / jnp.where(g > 0, g, 1), rate))
 
     # Sizes below the rounding of θ and u would let that rounding drive u.
     move = _pooled(regularizer, each(resolved_move, point, named(sizes.move, point)))
     gradient = _pooled(regularizer, each(resolved_gradient, subgradient, named(sizes.gradient, point)))
     rates = same_step(rate, point)
     steps, tracking = each(ratio, move, gradient, rates), same_step(1, point)
-    if not all(part.term.traits.convex for part in regularizer.parts):
+    if not regularizer.convex:
         # A long step would jump to another local minimum, so u takes a part of a short one.
         short = each(lambda step, move, rate: jnp.minimum(step, jnp.maximum(rate, move)), steps, move, rates)
         tracking = each(lambda new, old: jnp.maximum(new / jnp.where(old > 0, old, 1), SLOW_TRACKING), short, steps)

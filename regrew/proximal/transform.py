@@ -98,8 +98,7 @@ def proximal(
         if not bound.paths:
             return state
         form = optimizers.examine(inner, state.inner, wide, bound)
-        point, rate = pick(flatten(wide), bound.paths), shared.rate_at(learning_rate, state.taken)
-        return _started(state, form if metric else Form.GENERAL, bound, point, rate)
+        return _started(state, form if metric else Form.GENERAL, bound, pick(flatten(wide), bound.paths))
 
     def update(updates: Tree, state: ProximalState, params: Params = None, **extra: Any) -> tuple[Tree, ProximalState]:
         gradient, params = shared.inputs("proximal", regularizer, updates, params, extra)
@@ -125,7 +124,7 @@ def proximal(
     return Method(init, update)  # pyright: ignore
 
 
-def _started(state: ProximalState, form: Form, regularizer: Sum, point: Leaves, rate: Scalar) -> ProximalState:
+def _started(state: ProximalState, form: Form, regularizer: Sum, point: Leaves) -> ProximalState:
     """Returns the state with the fields that the optimizer's form needs."""
 
     def full(value: float) -> Stored:
@@ -136,7 +135,7 @@ def _started(state: ProximalState, form: Form, regularizer: Sum, point: Leaves, 
     adams = find(optax.ScaleByAdamState, state.inner)
     one_adam = len(adams) == 1 and set(point) <= set(flatten(adams[0].mu))
     if form is Form.GENERAL or not (regularizer.metric or one_adam):
-        subgradient = shared.like(full(0), stored(carried.first(regularizer, point, rate)))
+        subgradient = shared.like(full(0), stored(carried.first(regularizer, point)))
         return state._replace(subgradient=subgradient, sizes=carried.Sizes(full(0), full(0)))
     if form is Form.CLIPPED:
         state = state._replace(subgradient=full(0), passed=full(1))
@@ -166,8 +165,8 @@ def _metric_step(step: _Step) -> Leaves:
     if not optimizers.adam_field(step.before, "mu"):
         return metrics.scaled_step(regularizer, point, step.moves, *call)
     response = metrics.response(*call)
-    steps = response.steps | each(jnp.multiply, metrics.intake(*call, response.decay), response.steps)
-    moves, steps = metrics.capped(regularizer, point, step.moves, pick(steps, point), step.rate, None)
+    steps = pick(response.steps(metrics.intake(*call, response.decay)), point)
+    moves, steps = metrics.capped(regularizer, point, step.moves, steps, step.rate, None)
     return regularizer.prox(each(jnp.add, point, moves), steps)
 
 
@@ -179,9 +178,7 @@ def _adam_steps(
 
     def share(old: Array, taken: Array, g: Array) -> Array:
         usable = jnp.isfinite(g) & (g != 0)
-        return (
-            old + jnp.where(usable, jnp.minimum(jnp.abs(taken / jnp.where(usable, g, 1)), 1) - old, 0) / carried.MEMORY
-        )
+        return old + jnp.where(usable, jnp.abs(taken / jnp.where(usable, g, 1)) - old, 0) / carried.MEMORY
 
     if state.passed:
         response = metrics.response(step.update, step.gradient, step.before)
@@ -189,11 +186,11 @@ def _adam_steps(
         passed = each(share, named(state.passed, point), received, gradient)
         state = state._replace(passed=stored(passed))
         if not state.moment:
-            steps = each(jnp.multiply, passed, response.steps)
+            steps = pick(response.steps(passed), point)
             tracking = each(lambda g, taken: jnp.where(taken == g, 0, carried.SLOW_TRACKING), gradient, received)
             return *metrics.capped(regularizer, point, step.moves, steps, step.rate, subgradient), tracking, state
         # The gradient in its own units, without the outliers that clipping removed.
-        gradient = each(lambda share, taken: taken / share, passed, received)
+        gradient = each(lambda share, taken: taken / jnp.where(share > 0, share, 1), passed, received)
     moment = carried.mean_square(named(state.moment, point), gradient, state.taken)
     steps = carried.normalized_steps(regularizer, point, step.rate, moment)
     return step.moves, steps, same_step(carried.SLOW_TRACKING, point), state._replace(moment=stored(moment))
