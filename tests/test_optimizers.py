@@ -373,6 +373,22 @@ def test_a_penalty_leaves_frozen_weights_alone_under_adam(clip):
     np.testing.assert_array_equal(path["b"][-1], START)
 
 
+@slow
+def test_a_frozen_entry_keeps_its_share_of_a_simplex():
+    mask = optax.stateless(lambda update, _: update * np.float32([1, 1, 1, 0]))
+    method = proximal(prox.simplex(total=2.1), 0.02, lambda rate: optax.chain(optax.adam(rate), mask))
+    assert_optimal(descend(method, 1000, np.float32([0.6, 0.5, 0.5, 0.5])), [1.4, 0, 0.2, 0.5])
+
+
+@slow
+@pytest.mark.parametrize("optimizer", [optax.sgd, optax.adam, optax.rmsprop, before(optax.clip(0.1))])
+def test_explicitly_sharded_parameters_take_the_same_steps(optimizer):
+    method = proximal(L1, 0.05, optimizer)
+    expected = descend(method, 20)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        np.testing.assert_allclose(descend(method, 20, jax.device_put(START, jax.P("x"))), expected, atol=1e-5)
+
+
 def test_a_map_that_couples_frozen_and_trained_leaves_is_refused():
     method = proximal(prox.l2_ball(1.0), 0.1, before(optax.freeze({"a": False, "b": True})))
     with pytest.raises(ValueError, match="freezes b"):

@@ -68,7 +68,8 @@ def _offset_and_start(x: Array, total: Array) -> tuple[Array, Array]:
 
 def _project_simplex(x: Array, step: Array, total: Array) -> Array:
     if step.ndim:
-        weights = jnp.where(step > 0, step, 1)
+        # An entry with no step stays where it is, unless the whole row has none.
+        weights = jnp.where(step > 0, step, jnp.finfo(x.dtype).eps ** 2)
         start = jnp.max((x - total) / weights, axis=-1, keepdims=True)
         return jax.nn.relu(x - weights * _threshold(start, x, total, weights))
     offset, start = _offset_and_start(x, total)

@@ -82,8 +82,9 @@ def _origin(equation: Any, origins: list[Any], uniform: bool) -> Any:
         return sources.pop()
     if (name == "mul" and None in origins) or (name == "div" and origins[1] is None):
         factor = equation.invars[origins.index(None)]
-        if isinstance(factor, Literal) and not factor.aval.shape and np.asarray(factor.val) == 0:
+        scalar = not factor.aval.shape
+        if scalar and isinstance(factor, Literal) and np.asarray(factor.val) == 0:
             return None
-        if not (uniform and factor.aval.shape):
+        if scalar or not uniform:
             return sources.pop()
     return _NONLINEAR

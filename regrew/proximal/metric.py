@@ -22,17 +22,17 @@ class Response(NamedTuple):
     Attributes:
         decay: The slope of the new average in the old one, β₁.
         slopes: The slope of the update in the old average. A frozen leaf has this and no other field.
-        count: Steps taken, t.
+        taken: Steps taken, t.
     """
 
     decay: Leaves
     slopes: Leaves
-    count: Leaves
+    taken: Leaves
 
     def steps(self, intake: Leaves) -> Leaves:
         """Returns S, if the average takes in (1 − β₁)·intake of a gradient, and so holds (1 − β₁ᵗ)·intake by now."""
         decay = pick(self.decay, filter(intake.__contains__, self.decay))
-        factors = each(lambda b1, t, share: share * ((b1**t - 1) / b1), decay, self.count, intake)
+        factors = each(lambda b1, t, share: share * ((b1**t - 1) / b1), decay, self.taken, intake)
         return self.slopes | each(jnp.multiply, factors, self.slopes)
 
 
@@ -41,7 +41,7 @@ def scaled_step(
 ) -> Leaves:
     """Returns prox_SG(θ + d) for an update d = −Sg + b, with one S for each leaf."""
     slopes = flatten(jax.jvp(lambda g: update(g, state)[0], (gradient,), (optax.tree.ones_like(gradient),))[1])
-    steps, moves = each(lambda x, slope: -_first(slope).astype(x.dtype), point, slopes), Leaves(moves)
+    steps, moves = each(lambda x, slope: -_scalar(slope).astype(x.dtype), point, slopes), Leaves(moves)
     for block in regularizer.blocks:
         own = Leaves((path, steps[path]) for path in block.paths if point[path].size)
         if len(own) > 1:  # Coupled leaves share the shortest of their steps.
@@ -65,14 +65,14 @@ def response(update: Update, gradient: Tree, state: optax.OptState) -> Response:
         return (adam_field(new, "mu"), flatten(moves)), adam_field(new, "count")
 
     _, (decays, slopes), counts = jax.jvp(raised, (0.0,), (1.0,), has_aux=True)
-    return Response(each(_first, decays), slopes, counts)
+    return Response(each(_scalar, decays), slopes, counts)
 
 
 def intake(update: Update, gradient: Tree, state: optax.OptState, decay: Leaves) -> Leaves:
     """Returns the factor by which the gradient is scaled before it reaches the moving average."""
     ones = optax.tree.ones_like(gradient)
     slopes = jax.jvp(lambda g: adam_field(update(g, state)[1], "mu"), (ones,), (ones,))[1]
-    return each(lambda b1, slope: _first(slope) / (1 - b1), decay, slopes)
+    return each(lambda b1, slope: _scalar(slope) / (1 - b1), decay, slopes)
 
 
 def received(gradient: Leaves, old: optax.OptState, new: optax.OptState, decay: Leaves) -> Leaves:
@@ -115,5 +115,6 @@ def _inverse(step: Array) -> Array:
     return 1 / jnp.where(step > 0, step, jnp.inf)
 
 
-def _first(uniform: Array) -> Array:
-    return uniform.ravel()[:1].sum()
+def _scalar(uniform: Array) -> Array:
+    """Returns the value that all entries share. Unlike a slice, this works on a sharded array."""
+    return jnp.max(uniform) if uniform.size else jnp.sum(uniform)

@@ -49,6 +49,11 @@ def first(regularizer: Sum, point: Leaves) -> Leaves:
         return each(jnp.zeros_like, point)
     inside = regularizer.prox(point, same_step(0, point))
 
+    def largest(leaves: Leaves) -> list[Array]:
+        return [solvers.largest(pick(leaves, block.paths)) for block in regularizer.blocks]
+
+    goals = [_PROBE * jnp.where(size > 0, size, 1) for size in largest(inside)]
+
     def pulls(lengths: list[Array]) -> tuple[Leaves, Leaves]:
         steps = Leaves()
         for block, length in zip(regularizer.blocks, lengths, strict=True):
@@ -56,15 +61,13 @@ def first(regularizer: Sum, point: Leaves) -> Leaves:
         return each(jnp.subtract, inside, regularizer.prox(inside, steps)), steps
 
     def adjust(_: Array, lengths: list[Array]) -> list[Array]:
-        moved, adjusted = pulls(lengths)[0], []
-        for block, length in zip(regularizer.blocks, lengths, strict=True):
-            size, distance = (solvers.largest(pick(leaves, block.paths)) for leaves in (inside, moved))
-            wanted = _PROBE * jnp.where(size > 0, size, 1)
-            adjusted.append(length * (wanted / jnp.maximum(distance, _PROBE * wanted)).astype(length.dtype))
-        return adjusted
+        found = largest(pulls(lengths)[0])
+        return jax.tree.map(
+            lambda s, goal, moved: s * (goal / jnp.maximum(moved, _PROBE * goal)), lengths, goals, found
+        )
 
     # Each round may change a step a thousandfold, so G's units do not matter.
-    lengths = jax.lax.fori_loop(0, 8, adjust, [jnp.float32(1)] * len(regularizer.blocks))
+    lengths = jax.lax.fori_loop(0, 8, adjust, list(map(jnp.ones_like, goals)))
     return each(jnp.divide, *pulls(jax.lax.stop_gradient(lengths)))
 
 
