@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,21 @@ import numpy as np
 from jax.extend import core
 
 from regrew.core.arrays import bytes_of, digest
+from regrew.core.devices import broadcasting
 from regrew.core.parts import Part, static
 from regrew.core.types import Tree
 
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")  # a body, and rules for transforming it
 _PLAIN = (str, int, np.number, np.dtype, enum.Enum, core.Primitive, jax.core.ShapedArray, type(None))  # pyright: ignore
 _JAX, _REGREW = (os.path.join(folder, "") for folder in (*jax.__path__, os.path.dirname(os.path.dirname(__file__))))
+
+
+class Operation(NamedTuple):
+    name: str
+    params: dict[str, Any]
+    shapes: list[tuple[int, ...]]  # of its operands
+    literals: list[Any]  # the operands that are written as numbers; None for the others
+    floating: bool  # whether its result is
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,6 +81,16 @@ class Trace:
         """Returns the bytes of each operation's results."""
         return [bytes_of([variable.aval for variable in eqn.outvars]) for eqn in _equations(self.jaxpr)]
 
+    def ends(self) -> tuple[list[int], list[int]]:
+        """Returns a number that names each input variable, and each output."""
+        return list(map(id, self.jaxpr.invars)), list(map(id, self.jaxpr.outvars))
+
+    def propagate(
+        self, marks: dict[int, Any], rule: Callable[[Operation, list[Any]], Any], stop: set[int]
+    ) -> dict[int, Any]:
+        """Marks the results of each operation that has a marked operand by `rule`, but for the variables in `stop`."""
+        return _propagated(self.jaxpr, dict(marks), rule, stop)
+
     def digest(self) -> str:
         """Returns a hash of the operations that holds in another process, though not with other libraries."""
         plain = [repr(part) for part in jax.tree.leaves(_signature(self.jaxpr)) if isinstance(part, _PLAIN)]
@@ -97,6 +116,7 @@ class Closure(Part):
         return _lifted(self, lambda value, dtype: jnp.issubdtype(dtype, jnp.floating) and value not in (0, 1))
 
 
+@broadcasting
 def hoist(function: Callable[..., Tree], *args: Tree) -> Closure:
     """Traces `function` as it is now. JAX would reuse its trace of a function that it has seen, hence the lambda."""
     closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
@@ -167,6 +187,28 @@ def _embedded(jaxpr: Any) -> Iterator[Any]:
         atoms = [*eqn.invars, *(atom for part in inner for atom in getattr(part, "jaxpr", part).outvars)]
         yield from (atom.val for atom in atoms if isinstance(atom, core.Literal) and np.ndim(atom.val))
         yield from (constant for part in inner for constant in getattr(part, "consts", ()))
+
+
+def _propagated(jaxpr: Any, marks: dict[int, Any], rule: Callable[..., Any], stop: set[int]) -> dict[int, Any]:
+    for eqn in jaxpr.eqns:
+        given = [marks.get(id(atom)) for atom in eqn.invars]
+        if all(mark is None for mark in given):
+            continue
+        if eqn.primitive.name == "jit":
+            body = eqn.params["jaxpr"].jaxpr
+            inside = _propagated(body, dict(zip(map(id, body.invars), given, strict=True)), rule, set())
+            results = [inside.get(id(atom)) for atom in body.outvars]
+        else:
+            literals = [
+                atom.val if isinstance(atom, core.Literal) and not atom.aval.shape else None for atom in eqn.invars
+            ]  # pyright: ignore
+            floating = all(jnp.issubdtype(result.aval.dtype, jnp.floating) for result in eqn.outvars)
+            operation = Operation(
+                eqn.primitive.name, eqn.params, [a.aval.shape for a in eqn.invars], literals, floating
+            )  # pyright: ignore
+            results = [rule(operation, given)] * len(eqn.outvars)
+        marks |= {id(out): mark for out, mark in zip(eqn.outvars, results, strict=True) if id(out) not in stop}
+    return marks
 
 
 def _users_numbers(jaxpr: Any) -> Iterator[float]:

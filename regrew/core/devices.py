@@ -1,14 +1,17 @@
 """What differs between a CPU and an accelerator: precision, the price of a loop's exit test, and memory."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from regrew.core.types import Array, Tree
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def on_cpu() -> bool:
@@ -25,6 +28,17 @@ def full_precision() -> Iterator[None]:
     """
     with jax.default_matmul_precision("highest"):
         yield
+
+
+def broadcasting(function: _F) -> _F:
+    """Lets a function broadcast as NumPy does, even where the user has told JAX to forbid that."""
+
+    @functools.wraps(function)
+    def allowed(*args: Any, **keywords: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"):
+            return function(*args, **keywords)
+
+    return allowed  # pyright: ignore
 
 
 def contract(first: Any, second: Any, axes: Any = 1) -> Array:

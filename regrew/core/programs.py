@@ -34,7 +34,7 @@ class Program:
 
     def __init__(self, function: Callable[..., Tree], **options: Any) -> None:
         # JAX's caches go with the lambda. An argument that is not read may still be what names the devices.
-        self.jitted = jax.jit(lambda *args: function(*args), keep_unused=True, **options)
+        self.jitted = jax.jit(devices.broadcasting(lambda *args: function(*args)), keep_unused=True, **options)
         self.working_bytes: int | None = None
 
     def __call__(self, *args: Tree) -> Tree:
@@ -89,6 +89,7 @@ def jit(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
     return functools.wraps(function)(lambda *args: program(function, args, **options).jitted(*args))
 
 
+@devices.broadcasting
 def call(function: Callable[..., Tree], *args: Tree, owner: Any = None) -> Tree:
     """Returns `function(*args)`, as one compiled program unless JAX is transforming it. See `program`."""
     function = meshes.keeping_shardings(function, args)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import optax
 
 from regrew.core.reports import Report
+from regrew.core.settings import recorded
 from regrew.core.types import Array, Method, Params, Tree
 from regrew.prox.leaves import each, flatten, replace, same_step
 from regrew.prox.regularizer import Regularizer
@@ -32,6 +33,7 @@ class FistaState(NamedTuple):
     solution_remainder: Stored = ()
 
 
+@recorded
 def fista(
     regularizer: Regularizer | None, learning_rate: Rate, *, restart: bool = True, momentum: Rate | None = None
 ) -> Method:

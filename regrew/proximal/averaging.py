@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 from regrew.core import checks
+from regrew.core.settings import recorded
 from regrew.core.types import Array, Method, Params, Tree
 from regrew.prox.leaves import each, flatten, same_step
 from regrew.prox.regularizer import Regularizer
@@ -23,6 +24,7 @@ class DualAveragingState(NamedTuple):
     mean: Stored
 
 
+@recorded
 def dual_averaging(regularizer: Regularizer | None, learning_rate: Rate, *, decay: float = 0.5) -> Method:
     """Returns Xiao's regularized dual averaging. With ḡ the mean of t gradients,
 

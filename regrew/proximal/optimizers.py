@@ -1,6 +1,7 @@
 """What `proximal` establishes about its optimizer: whether it can take a regularizer, and whether it has a metric."""
 
 import enum
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from regrew.core.reports import find
 from regrew.core.types import Method, Params, Tree
 from regrew.prox.leaves import Leaves, flatten
 from regrew.prox.sums import Sum
-from regrew.proximal.linearity import Dependence, Trace
+from regrew.proximal.linearity import Dependence, Flow
 from regrew.proximal.updates import Rate
 
 Factory = Callable[[Any], optax.GradientTransformation | optax.MultiSteps]
@@ -74,7 +75,7 @@ def examine(optimizer: Method, state: optax.OptState, params: Params, regularize
         return optimizer.update(gradient, state, params, value=value, grad=gradient, value_fn=lambda *_, **__: value)
 
     try:
-        step = Trace(update, params, state, params, jnp.zeros(()))
+        step = Flow(update, params, state, params, jnp.zeros(()))
     except (TypeError, ValueError):  # It needs arguments of its own, which only `update` is given.
         step = None
     if _MEASURE_DISTANCE.isdisjoint(classes) and _uses_a_copy(optimizer, params, step):
@@ -105,9 +106,9 @@ def adam_field(state: optax.OptState, name: str) -> Leaves:
     )
 
 
-def _uses_a_copy(optimizer: Method, params: Params, step: Trace | None) -> bool:
+def _uses_a_copy(optimizer: Method, params: Params, step: Flow | None) -> bool:
     """Says whether the state starts with a copy of the parameters on which an update may depend."""
-    start = Trace(optimizer.init, params)
+    start = Flow(optimizer.init, params)
     copied = list(map(start.follow(flatten(start.inputs[0])).is_linear, jax.tree.leaves(start.outputs)))
     if step is None:
         return any(copied)
@@ -115,7 +116,7 @@ def _uses_a_copy(optimizer: Method, params: Params, step: Trace | None) -> bool:
     return step.follow(copies).reaches(jax.tree.leaves(step.outputs[0]))
 
 
-def _form(step: Trace, paths: list[str]) -> Form:
+def _form(step: Flow, paths: list[str]) -> Form:
     gradient, old = flatten(step.inputs[0]), step.inputs[1]
     moves, new = flatten(step.outputs[0]), step.outputs[1]
     mean, square = adam_field(new, "mu"), adam_field(new, "nu")
@@ -125,9 +126,10 @@ def _form(step: Trace, paths: list[str]) -> Form:
         return all(path in variables and dependence.is_linear(variables[path], path) for path in paths)
 
     # Any other memory of gradients, such as momentum, adds to later steps what this step's slope does not show.
-    memory = [leaf for leaf in jax.tree.leaves(new) if jnp.issubdtype(leaf.aval.dtype, jnp.floating)]
+    floating = jax.tree.map(lambda leaf: jnp.issubdtype(leaf.dtype, jnp.floating), step.shapes[1])
+    memory = itertools.compress(jax.tree.leaves(new), jax.tree.leaves(floating))
     of_gradient = step.follow(gradient, uniform=True)
-    if of_gradient.reaches(leaf for leaf in memory if not any(leaf is moment for moment in moments)):
+    if of_gradient.reaches(leaf for leaf in memory if leaf not in moments):
         return Form.GENERAL
     if not mean:
         return Form.SCALED if linear(of_gradient, moves) else Form.GENERAL

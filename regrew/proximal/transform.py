@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import optax
 
 from regrew.core.reports import find
+from regrew.core.settings import recorded
 from regrew.core.types import Array, Method, Params, Scalar, Tree
 from regrew.prox.leaves import Leaves, each, flatten, pick, replace, same_step
 from regrew.prox.regularizer import Regularizer
@@ -52,6 +53,7 @@ class _Step(NamedTuple):
     before: optax.OptState
 
 
+@recorded
 def proximal(
     regularizer: Regularizer | None, learning_rate: Rate, optimizer: Factory = optax.sgd, *, metric: bool = True
 ) -> Method:

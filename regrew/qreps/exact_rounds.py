@@ -9,6 +9,7 @@ import numpy as np
 from regrew.core import checks
 from regrew.core.devices import contract
 from regrew.core.reports import Count, Report
+from regrew.core.settings import recorded
 from regrew.core.types import Array, Method, Params, Scalar
 from regrew.mdp import Tabular, value
 from regrew.mdp.tables import as_table, require_resolved
@@ -32,6 +33,7 @@ class ExactState(NamedTuple):
     report: Report
 
 
+@recorded
 def exact(mdp: Tabular, eta: Scalar, alpha: Scalar, features: Any = None, *, reference: Any = None) -> Method:
     """Returns mirror descent on the linear program of `mdp`, as a method over policy logits (S, A).
 

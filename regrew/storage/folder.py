@@ -55,7 +55,9 @@ class Folder:
             if self._manager is None:
                 options = {"max_to_keep": 2 if kind == RUN else None, "cleanup_tmp_directories": True}
                 options = orbax().CheckpointManagerOptions(step_name_format=_names(kind), **options)
-                self._manager = orbax().CheckpointManager(self.path, options=options, item_handlers=saves.handlers())
+                self._manager = orbax().CheckpointManager(
+                    self.path, options=options, item_handlers=saves.handlers(self.path)
+                )
             self._manager.save(number, args=saves.items(fields, details), force=True)
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """One save: arrays by name, and a manifest with the format, each array's SHA-256 and the parameters' form."""
 
+import glob
 import json
 import os
 from typing import Any
@@ -27,12 +28,10 @@ def orbax() -> Any:
     return checks.optional("orbax.checkpoint", "checkpoint")
 
 
-def handlers() -> dict[str, Any]:
-    """OCDBT, orbax's default layout, finds its own files by a glob, which misreads a folder such as `sizes=[64]`."""
-    return {
-        "arrays": orbax().PyTreeCheckpointHandler(use_ocdbt=False),
-        "details": orbax().JsonCheckpointHandler(MANIFEST),
-    }
+def handlers(folder: Path) -> dict[str, Any]:
+    """OCDBT, orbax's default layout, finds its own files by a glob, which misreads a name such as `sizes=[64]`."""
+    arrays = orbax().PyTreeCheckpointHandler(use_ocdbt=glob.escape(path := os.fspath(folder)) == path)
+    return {"arrays": arrays, "details": orbax().JsonCheckpointHandler(MANIFEST)}
 
 
 def items(fields: dict[str, Tree], details: dict[str, Any]) -> Any:

@@ -61,9 +61,9 @@ def load_run(folder: Path, like: Params = None) -> Run:
     >>> import tempfile, jax, optax, regrew as rg
     >>> method = optax.chain(rg.score_function(rg.finite_sum(lambda x, row: x * row, [1.0]), 1), optax.sgd(1.0))
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     _ = rg.train(method, 0.0, jax.random.key(0), 3, checkpoint=folder)
+    ...     _ = rg.train(method, -1.0, jax.random.key(0), 3, checkpoint=folder)
     ...     print(rg.load_run(folder).history["reward"])
-    [0. 1. 2.]
+    [1. 2. 3.]
     """
     runs = [
         run_of(save, save.arrays(like={"params": like, "iterate": like}), _members(save, like))

@@ -114,7 +114,7 @@ def chunk(step: Closure, position: Position, key: Key, steps: Array) -> tuple[Po
 
     It ends after a step that meets trouble. Only where that calls Python, and cannot be repeated, is it discarded.
     """
-    rows = jax.tree.map(lambda row: jnp.zeros((capacity(step), *row.shape), row.dtype), step.trace.shapes[1])
+    rows = jax.tree.map(lambda row: jax.lax.broadcast(_zeros(row), (capacity(step),)), step.trace.shapes[1])
     put = functools.partial(jax.lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
     def running(loop: _Loop, ahead: int = 1) -> Array:
@@ -159,6 +159,12 @@ def scan(
 
     # A step's key follows from its number, so a run does not depend on how it was cut into pieces.
     inputs = jnp.arange(steps), jax.vmap(jax.random.fold_in, (None, 0))(key, position.steps + jnp.arange(steps))
-    blank = jax.tree.map(lambda row: jnp.zeros(row.shape, row.dtype), step.trace.shapes[1])
+    blank = jax.tree.map(_zeros, step.trace.shapes[1])
     (position, _), history = jax.lax.scan(body, (position, blank), inputs)
     return position, history
+
+
+def _zeros(row: jax.ShapeDtypeStruct) -> Array:
+    """On a mesh with explicit axes, the sharding is part of a row's type."""
+    explicit = row.sharding is not None and row.sharding.mesh.explicit_axes
+    return jnp.zeros(row.shape, row.dtype, out_sharding=row.sharding if explicit else None)

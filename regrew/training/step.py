@@ -1,13 +1,16 @@
 """One step of any method."""
 
+import itertools
+
+import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import chain, checks, programs, reports
+from regrew.core import chain, checks, keys, programs, reports
 from regrew.core.control import everywhere
 from regrew.core.params import as_params, statistics_of, with_statistics
 from regrew.core.reports import Count, Report, Status
-from regrew.core.types import Key, Method, Metrics, Params, Tree
+from regrew.core.types import Array, Key, Method, Metrics, Params, Tree
 
 _DROP_STATE = {
     optax.MultiStepsState: "optax.MultiSteps",
@@ -42,7 +45,7 @@ def reported_step(method: Method, params: Params, state: Tree, key: Key) -> tupl
     updates, state = update(optax.tree.zeros_like(params), state, params, key=key, notes=chain.Notes())
     report = reports.merged(state)
     statistics = statistics_of(params) if report.statistics is None else report.statistics
-    moved = with_statistics(optax.apply_updates(params, updates), statistics)
+    moved = with_statistics(_applied(params, updates, key), statistics)
 
     # A parameter may be infinite from the start, as a forbidden action's logit is.
     sound = everywhere(lambda new, old: jnp.isfinite(new) | (new == old), moved, params)
@@ -53,6 +56,21 @@ def reported_step(method: Method, params: Params, state: Tree, key: Key) -> tupl
         state,
         Report(report.metrics, {"samples": Count.of(), "env_steps": Count.of()} | report.counts, status),
     )
+
+
+def _applied(params: Params, updates: Params, key: Key) -> Params:
+    """A half-precision parameter ignores an update below its last digit, so that digit moves with the same mean."""
+    streams = itertools.count()
+
+    def rounded(x: Array, update: Array, moved: Array) -> Array:
+        if x.dtype.itemsize >= 4:
+            return moved
+        neighbour = jnp.nextafter(jax.lax.stop_gradient(x), jnp.where(update < 0, -jnp.inf, jnp.inf).astype(x.dtype))
+        share = jnp.abs(checks.precise(update) / (checks.precise(neighbour) - checks.precise(x)))
+        draws = jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, keys.ROUNDING), next(streams)), x.shape)
+        return jnp.where(share <= 0.5, jnp.where(draws < share, neighbour, x), moved)
+
+    return jax.tree.map(rounded, params, updates, optax.apply_updates(params, updates))
 
 
 def solution(params: Params, state: Tree) -> Params:

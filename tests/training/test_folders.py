@@ -42,6 +42,8 @@ def saves_and_resumes(folder):
 @pytest.mark.parametrize("name", ["hidden=[64, 64]", pytest.param("é 100% #1?*", marks=pytest.mark.slow)])
 def test_any_name(tmp_path, name):
     saves_and_resumes(tmp_path / name)
+    rg.save(tmp_path / "plain", START)
+    assert_same(rg.load((tmp_path / "plain").rename(tmp_path / name / "moved")), START)
 
 
 def test_the_folder_is_the_one_that_was_meant(tmp_path, monkeypatch):

@@ -70,7 +70,7 @@ def test_autos_state_can_be_donated(limit):
 
 
 def wide(theta, row):
-    return jnp.tanh(jnp.tanh(jnp.outer(jnp.linspace(0, 1, 512), row * theta)) @ ROWS[:8]).mean()
+    return jnp.sort(jnp.tanh(jnp.outer(jnp.linspace(0, 1, 512), row * theta)) @ ROWS[:8], axis=0)[100].sum()
 
 
 WIDE = {

@@ -170,6 +170,14 @@ def test_float32_parameters_stay_so_under_x64(float64):
     assert jax.tree.map(jnp.result_type, run.state) == jax.tree.map(jnp.result_type, chain.init(START))
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision_parameters_take_steps_below_their_last_digit(dtype):
+    problem = rg.finite_sum(lambda x, row: ((x - row) ** 2).sum() / 2, [1.5])
+    run = rg.train(optax.chain(rg.score_function(problem, 1), optax.sgd(1e-3)), jnp.ones(200, dtype), KEY, 1000)
+    assert run.params.dtype == dtype
+    assert cases.standard_errors(run.params.astype(float)[:, None], 1.5 - 0.5 * 0.999**1000) < 4.5
+
+
 def test_counts_pass_two_to_the_31_exactly():
     from regrew.core.reports import Count, Report
 
