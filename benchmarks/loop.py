@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import subprocess
+import sys
 import tempfile
 import tracemalloc
 
@@ -42,7 +44,9 @@ def full(method, params, steps):
 
 def overhead():
     for batch_size, steps in harness.sized(
-        smoke=[(4, 10)], cpu=[(100, 300_000), (1_000_000, 100)], accelerator=[(100, 100_000), (10_000_000, 500)]
+        smoke=[(4, 10)],
+        cpu=[(100, 300_000), (20_000, 5000), (1_000_000, 100)],
+        accelerator=[(100, 100_000), (10_000_000, 500)],
     ):
         made, params = method(batch_size), jnp.zeros(8)
         scan = bare(made, steps)
@@ -69,5 +73,45 @@ def growth():
         before = cost.warm / steps
 
 
+LARGE = """
+import resource, sys, jax, jax.numpy as jnp, optax, regrew as rg
+way, layers, width = sys.argv[1], *map(int, sys.argv[2:])
+rows, key, adam = jnp.ones((8, width)), jax.random.key(0), optax.adam(1e-4)
+
+def loss(weights, x):
+    for layer in weights:
+        x = jnp.tanh(x @ layer)
+    return (x**2).mean()
+
+def step(weights, state):
+    updates, state = adam.update(jax.grad(loss)(weights, rows), state)
+    return optax.apply_updates(weights, updates), state
+
+weights = jax.block_until_ready([jnp.full((width, width), 1 / width, jnp.float32) for _ in range(layers)])
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - layers * width**2 / 256 * (way == "hand")
+if way == "hand":  # it donates the caller's copy, which therefore counts
+    step, state = jax.jit(step, donate_argnums=(0, 1)), adam.init(weights)
+    for _ in range(5):
+        weights, state = jax.block_until_ready(step(weights, state))
+else:
+    optimizer = adam if way == "adam" else rg.proximal(rg.prox.l1(1e-6), 1e-4, optax.adam)
+    rg.train(optax.chain(rg.score_function(rg.finite_sum(loss, rows), 8), optimizer), weights, key, 5)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
+"""
+
+
+def memory():
+    """The growth of a Linux process's peak memory under Adam, apart from the caller's copy of the parameters."""
+
+    def peak(*arguments):
+        return float(subprocess.check_output([sys.executable, "-c", LARGE, *map(str, arguments)]))
+
+    for layers, width in harness.sized(smoke=[(1, 8)], cpu=[(8, 2500), (1, 7072)]):
+        by_hand = peak("hand", layers, width)
+        for way in ("adam", "proximal adam"):
+            work = f"{way}, {layers} layers of {width}"
+            yield harness.row(work, "a donated step", peak(way, layers, width), by_hand, "MB")
+
+
 if __name__ == "__main__":
-    harness.run(overhead, growth)
+    harness.run(overhead, growth, memory)

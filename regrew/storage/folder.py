@@ -24,7 +24,7 @@ class Folder:
         self.remote, self.path = "://" in os.fspath(path), checks.optional("etils.epath", "checkpoint").Path(path)
         self.path = self.path if self.remote else self.path.expanduser().resolve()
         self._manager: Any = None
-        self._token = secrets.token_hex()
+        self._lock, self._token = self.path / ".lock", secrets.token_hex()
 
     def saves(self, kind: str) -> dict[int, Any]:
         """Returns the paths of the whole saves by their numbers, in order."""
@@ -50,7 +50,7 @@ class Folder:
     def write(self, kind: str, number: int, fields: dict[str, Tree], details: dict[str, Any]) -> None:
         """Starts a save in the background. It appears whole or not at all. A run keeps its two latest."""
         with self._writing():
-            if self.remote and jax.process_index() == 0 and self._token not in (self.path / ".lock").read_text():
+            if self.remote and jax.process_index() == 0 and self._token not in self._claim():
                 raise OSError("another job has taken over this run")
             if self._manager is None:
                 options = {"max_to_keep": 2 if kind == RUN else None, "cleanup_tmp_directories": True}
@@ -78,22 +78,24 @@ class Folder:
         """The system frees this lock when its process ends, however it ends."""
         filelock = checks.optional("filelock", "checkpoint")
         try:
-            return filelock.FileLock(os.fspath(self.path / ".lock")).acquire(blocking=False)
+            return filelock.FileLock(os.fspath(self._lock)).acquire(blocking=False)
         except filelock.Timeout:
             raise OSError("another job is writing to it") from None
 
     @contextlib.contextmanager
     def _claimed(self, writer: str) -> Iterator[None]:
         """A bucket has no locks. A file keeps other runs out; the same run takes over, as after a preemption."""
-        claim = self.path / ".lock"
-        if claim.exists() and not claim.read_text().startswith(writer):
-            raise OSError(f"another job is writing to it. If none is, remove {claim}")
-        claim.write_text(writer + self._token)
+        if (claim := self._claim()) and not claim.startswith(writer):
+            raise OSError(f"another job is writing to it. If none is, remove {self._lock}")
+        self._lock.write_text(writer + self._token)
         try:
             yield
         finally:
-            if claim.exists() and self._token in claim.read_text():
-                claim.unlink()
+            if self._token in self._claim():
+                self._lock.unlink()
+
+    def _claim(self) -> str:
+        return self._lock.read_text() if self._lock.exists() else ""
 
 
 def _names(kind: str) -> Any:
