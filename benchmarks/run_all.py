@@ -17,6 +17,7 @@ SCRIPTS = (
     "performative",
     "formulas",
     "interfaces",
+    "release",
 )
 
 if __name__ == "__main__":

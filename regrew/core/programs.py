@@ -19,7 +19,7 @@ from regrew.core.types import Tree
 # Options for XLA on a CPU. Compiling takes a half and a third of the time under the first two.
 _FEW_PASSES = (("xla_backend_optimization_level", 1), ("xla_llvm_disable_expensive_passes", True))
 _NO_PASSES = (("xla_backend_optimization_level", 0), ("xla_llvm_disable_expensive_passes", True))
-SMALL_MEMORY = (("xla_cpu_enable_concurrency_optimized_scheduler", False),)
+IN_PLACE = (("xla_cpu_copy_insertion_use_region_analysis", True),)  # proves more copies of a state needless
 with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
 _MOST_PROGRAMS, _MOST_EMBEDDED_BYTES = 32, 2**16

@@ -116,5 +116,7 @@ def _inverse(step: Array) -> Array:
 
 
 def _scalar(uniform: Array) -> Array:
-    """Returns the value that all entries share. Unlike a slice, this works on a sharded array."""
-    return jnp.max(uniform) if uniform.size else jnp.sum(uniform)
+    """Returns the value that all entries share. XLA computes only the entry that a slice picks."""
+    if not uniform.size:
+        return jnp.sum(uniform)
+    return jnp.max(uniform) if any(jax.typeof(uniform).sharding.spec) else uniform[(0,) * uniform.ndim]
