@@ -24,7 +24,7 @@ class MultiDiscrete:
 
     def __init__(self, sizes: Any, start: Any = 0) -> None:
         checks.require("sizes", sizes, lambda n: (n >= 1) & (n % 1 == 0) & (n.ndim > 0), "a list of counts")
-        self.sizes, self.start = np.asarray(sizes, int), np.asarray(start, int)
+        self.sizes, self.start = np.asarray(sizes, int), checks.real("start", start).astype(int)
 
     def __repr__(self) -> str:
         return f"MultiDiscrete({self.sizes.tolist()})"
@@ -44,6 +44,7 @@ class Box:
     """An array of reals between bounds, which may be infinite."""
 
     def __init__(self, low: Any, high: Any, shape: Any = None) -> None:
+        low, high = checks.real("low", low), checks.real("high", high)
         self.shape = np.broadcast_shapes(np.shape(low), np.shape(high), () if shape is None else shape)
         self.low, self.high = (np.broadcast_to(np.asarray(x, float), self.shape) for x in (low, high))
         if not np.all(self.low <= self.high):

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from regrew.core import labels, reading, rounding
 from regrew.core.types import Key, Tree
 
 
@@ -19,11 +20,14 @@ def is_traced(tree: Tree) -> bool:
 
 
 def require(name: str, value: Any, holds: Callable[[np.ndarray], Any], expected: str) -> None:
-    """Raises unless `holds` is true of every entry. A traced value cannot be read, and passes."""
-    if is_traced(value):
+    """Raises unless every entry is real and `holds` is true of it. A traced value cannot be read, and passes."""
+    leaves = jax.tree.leaves(value)
+    if any(map(np.iscomplexobj, leaves)):
+        raise TypeError(f"{name} must be real, and {expected}; got complex numbers")
+    if is_traced(leaves):
         return
-    entries = np.asarray(value)
-    if entries.dtype.kind in "OUS" or not np.all(holds(entries)):
+    no_numbers = np.asarray(value).dtype.kind in "OUS" and not labels.is_pandas(value)
+    if no_numbers or not np.all(holds(real(name, value))):
         raise ValueError(f"{name} must be {expected}; got {value!r}")
 
 
@@ -70,25 +74,49 @@ def key(value: Any) -> Key:
 
 def scalar(name: str, value: Any) -> jax.Array:
     """Returns what a user's function gave as a floating scalar. One number in any shape is a scalar."""
-    if not isinstance(value, jax.Array | np.ndarray | np.generic | float | int):
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | float | int | complex):
         raise TypeError(f"{name} must return a scalar; got {type(value).__name__}")
     if np.size(value) != 1:
         raise ValueError(f"{name} must return a scalar; got shape {np.shape(value)}")
-    return floating(value).reshape(())
+    return floating(value, f"the result of {name}").reshape(())
 
 
-def floating(value: Any) -> jax.Array:
-    """Returns an array that keeps a floating dtype, and has the default one otherwise."""
+def real(name: str, value: Any) -> np.ndarray:
+    """Returns real numbers whose entries count by position, so that labels could only be ignored and are refused."""
+    labels.require_unlabelled(name, value)
+    return reading.numbers(name, value)
+
+
+def array(name: str, value: Any) -> jax.Array:
+    """Returns a JAX array of real numbers, in which integers stay integers."""
+    if isinstance(value, jax.Array) or is_traced(value):
+        value = jnp.asarray(value)
+        reading.require_real(name, value.dtype)
+        return value
+    entries = real(name, value)
+    dtype = jax.dtypes.canonicalize_dtype(entries.dtype)
+    rounding.require_fits(name, entries, dtype)
+    return jnp.asarray(value if type(value) in (int, float) else np.array(entries, dtype))  # a number's type is weak
+
+
+def floating(value: Any, name: str = "the input") -> jax.Array:
+    """Returns an array of real numbers that keeps a floating dtype, and has the default one otherwise."""
     if isinstance(value, jax.Array) and value.dtype in (np.float32, np.float64) and not value.weak_type:
         return value
-    array = jnp.asarray(np.array(value) if type(value) is np.ndarray else value)  # or JAX may share its memory
-    return array.astype(array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else float)
+    if type(value) is float:
+        return jnp.asarray(value, float)
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        entries = array(name, jnp.asarray(value))
+        return entries.astype(entries.dtype if jnp.issubdtype(entries.dtype, jnp.floating) else float)
+    # Converted by NumPy: JAX would wrap large integers first, and may share an array's memory.
+    entries = real(name, value)
+    return jnp.asarray(np.array(entries, entries.dtype if jnp.issubdtype(entries.dtype, jnp.floating) else float))
 
 
 def precise(value: Any) -> jax.Array:
     """Returns an array in at least single precision: half is too coarse for a sum, a threshold or a ratio."""
-    array = floating(value)
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+    entries = floating(value)
+    return entries.astype(jnp.promote_types(entries.dtype, jnp.float32))
 
 
 def optional(module: str, extra: str) -> ModuleType:

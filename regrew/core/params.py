@@ -53,9 +53,13 @@ def require_known_design(params: PolicyParams) -> None:
 
 def as_params(params: Any) -> Params:
     """Returns floating JAX arrays for the numbers, lists of numbers and NumPy arrays in `params`."""
+
+    def convert(leaf: Any) -> jax.Array:
+        return checks.floating(leaf, "a parameter")
+
     if isinstance(params, PolicyParams):
-        return with_statistics(jax.tree.map(checks.floating, trained(params)), params.statistics)
-    return jax.tree.map(checks.floating, params, is_leaf=is_number_list)
+        return with_statistics(jax.tree.map(convert, trained(params)), params.statistics)
+    return jax.tree.map(convert, params, is_leaf=is_number_list)
 
 
 def is_number_list(node: Any) -> bool:

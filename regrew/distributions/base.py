@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from regrew.core import checks, labels, reading, rounding
 from regrew.core.params import is_number_list
 from regrew.core.types import Array, Key
 
@@ -18,9 +20,20 @@ def compiled(method: Callable[..., Array]) -> Callable[..., Array]:
 
     @functools.wraps(method)
     def either(self: Any, *args: Any, **keywords: Any) -> Array:
+        for arg in (*args, *keywords.values()):
+            _require_read_right("x", arg)
         return (method if jax.tree_util.all_leaves([self]) else jitted)(self, *args, **keywords)
 
     return either
+
+
+def _require_read_right(name: str, value: Any) -> None:
+    """Refuses complex numbers, masks and integers that `jit` would wrap. JAX's placeholders must pass."""
+    if isinstance(value, np.ndarray | np.generic | complex) and np.result_type(value).kind in "biufc":
+        entries = reading.numbers(name, value)
+        rounding.require_fits(name, entries, jax.dtypes.canonicalize_dtype(entries.dtype))
+    elif isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.complexfloating):
+        reading.require_real(name, value.dtype)
 
 
 class Distribution(abc.ABC):
@@ -30,8 +43,9 @@ class Distribution(abc.ABC):
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
-            if is_number_list(value):
-                object.__setattr__(self, name, jnp.asarray(value))
+            _require_read_right(name, value)
+            if is_number_list(value) or labels.is_pandas(value):
+                object.__setattr__(self, name, checks.array(name, value))
 
     @abc.abstractmethod
     def noise(self, key: Key, samples: tuple[int, ...] = ()) -> Array:

@@ -33,7 +33,7 @@ class Sequences:
         end: int | None = None,
         pad: int | None = None,
     ) -> None:
-        self.model, self.prompt = model, jnp.atleast_1d(jnp.asarray(prompt, jnp.int32))
+        self.model, self.prompt = model, jnp.atleast_1d(checks.array("prompt", prompt).astype(jnp.int32))
         if self.prompt.ndim != 1 or not self.prompt.size:
             raise ValueError(f"prompt must be a vector of at least one token; got shape {self.prompt.shape}")
         self.length, self.end, self.pad = checks.count("length", length), end, end if pad is None else pad
@@ -51,7 +51,7 @@ class Sequences:
         return jnp.cumsum(ends) - ends == 0
 
     def log_prob(self, tokens: Any) -> Array:
-        tokens = jnp.asarray(tokens, jnp.int32)
+        tokens = checks.array("tokens", tokens).astype(jnp.int32)
         return jnp.where(self.mask(tokens), Categorical(self._logits(tokens)).log_prob(tokens), 0).sum()
 
     def _logits(self, tokens: Array) -> Array:

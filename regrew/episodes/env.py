@@ -95,17 +95,18 @@ class Env(Simulator, Part):
         return select(where, self.reset_lanes(keys), (state, observations))
 
     def _reset(self, key: Key) -> tuple[Tree, Tree]:
-        return jax.tree.map(jnp.asarray, _returned("reset", self.reset(key), "state, observation"))
+        return _arrays(*_returned("reset", self.reset(key), "state, observation"))
 
     def _step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, ...]:
         result = _returned("step", self.step(state, action, key), "state, observation, reward, terminated")
         state, observation, reward, terminated = result
         terminated = checks.scalar("step's `terminated`", terminated).astype(bool)
-        return (
-            *jax.tree.map(jnp.asarray, (state, observation)),
-            checks.scalar("step's reward", reward),
-            terminated,
-        )
+        return *_arrays(state, observation), checks.scalar("step's reward", reward), terminated
+
+
+def _arrays(state: Tree, observation: Tree) -> tuple[Tree, Tree]:
+    observation = jax.tree.map(lambda leaf: checks.array("the observation", leaf), observation)
+    return jax.tree.map(jnp.asarray, state), observation
 
 
 def _returned(name: str, result: Any, names: str) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from regrew import spaces
-from regrew.core import host
+from regrew.core import host, reading, rounding
 from regrew.core.types import Array, Key, Tree
 from regrew.episodes.env import Simulator
 
@@ -79,7 +79,7 @@ class Hosted(Simulator):
         if self.vector:
             if self.make and self.envs[0].closed:
                 self.envs[0] = self.make()
-            return self.ticket, _finite(self.envs[0].reset(seed=int(seeds[0]))[0], "reset")
+            return self.ticket, _finite(self._narrowed(self.envs[0].reset(seed=int(seeds[0]))[0]), "reset")
         while self.make and len(self.envs) < len(where):
             self.envs.append(self.make())
         for lane in np.flatnonzero(where):
@@ -94,8 +94,8 @@ class Hosted(Simulator):
             observations = jax.tree.map(lambda leaf: np.zeros((len(alive), *leaf.shape), leaf.dtype), self.shapes)
             outcomes = np.zeros((3, len(alive)))
             for lane in np.flatnonzero(alive):
-                observation, *outcome, _ = self.envs[lane].step(actions[lane])
-                outcomes[:, lane] = outcome
+                observation, reward, *ends, _ = self.envs[lane].step(actions[lane])
+                outcomes[:, lane] = reward if isinstance(reward, float | int) else _reward(reward), *ends
                 _write(observations, lane, observation)
         return _finite((observations, outcomes), "step")
 
@@ -103,12 +103,18 @@ class Hosted(Simulator):
         """Only a lane's first episode counts, so the steps that an autoreset takes are never samples."""
         env = self.envs[0]
         observations, rewards, terminated, truncated, info = env.step(actions)
-        observations, ended = jax.tree.map(np.array, observations), terminated | truncated
+        observations, ended = self._narrowed(observations), terminated | truncated
         for lane in np.flatnonzero(ended) if "final_obs" in info else ():
             _write(observations, lane, info["final_obs"][lane])
         if ended.any() and getattr(env.metadata.get("autoreset_mode"), "name", None) == "DISABLED":
             env.reset(options={"reset_mask": ended})
-        return observations, np.stack([rewards, terminated, truncated])
+        return observations, np.stack([_reward(rewards), terminated, truncated])
+
+    def _narrowed(self, observations: Tree) -> Tree:
+        """Returns a copy of a vector's observations, in the dtypes that JAX holds them in."""
+        shapes, structure = jax.tree.flatten(self.shapes)
+        parts = zip(structure.flatten_up_to(observations), shapes, strict=True)
+        return structure.unflatten(np.array(_fitting(part, like.dtype), like.dtype) for part, like in parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +152,20 @@ def _shapes(space: Any) -> Tree:
 def _write(batch: Tree, lane: Any, observation: Tree) -> None:
     columns, structure = jax.tree.flatten(batch)
     for column, value in zip(columns, structure.flatten_up_to(observation), strict=True):
-        column[lane] = value
+        column[lane] = _fitting(value, column.dtype)
+
+
+def _fitting(value: Any, dtype: Any) -> Any:
+    """Returns part of an observation, unless `dtype` would wrap its integers or drop a mask or an imaginary part."""
+    if (type(value) is np.ndarray and value.dtype == dtype) or (type(value) is int and 0 <= value < 2**31):
+        return value
+    value = reading.numbers("the environment's observation", value)
+    rounding.require_fits("the environment's observation", value, dtype)
+    return value
+
+
+def _reward(value: Any) -> np.ndarray:
+    return reading.numbers("the environment's reward", value)
 
 
 def _finite(result: Tree, name: str) -> Tree:

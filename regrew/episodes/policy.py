@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew import distributions, spaces
-from regrew.core import checks
-from regrew.core.params import PolicyParams, require_known_design
+from regrew.core import checks, labels, reading
+from regrew.core.params import PolicyParams, is_number_list, require_known_design
 from regrew.core.parts import Part, static
 from regrew.core.types import Array, Key, Tree
 from regrew.episodes import networks
@@ -86,6 +86,24 @@ class Policy(Part):
             carry = jax.tree.map(lambda new, old: new.astype(old.dtype), following, jax.tree.map(jnp.asarray, carry))
         return carry, self._distribution(output, params.log_std, self.mask and self.mask(observation))
 
+    def read(self, obs: Any) -> Tree:
+        """Returns a user's observation, or a batch of them, as arrays in the structure of the environment's own."""
+        if isinstance(self.example, dict) and (names := labels.entry_names(obs)) is not None:
+            labels.require_unique("obs", names)
+            obs = {name: obs[name] for name in names if name in self.example}
+        given, shapes = _by_path(obs), _by_path(self.example)
+        if not given.keys() >= shapes.keys():
+            raise ValueError(f"obs must have the shapes {jax.tree.map(np.shape, shapes)}; got the parts {list(given)}")
+        parts = {name: given[name] for name in shapes}
+        for name, part in parts.items():
+            if shapes[name].ndim:  # the environment's own entries have no names to match
+                labels.require_unlabelled(name, part, -1)
+            if labels.is_pandas(part) and part.ndim <= shapes[name].ndim:  # one observation, with no rows to match
+                parts[name] = checks.real(name, part)
+        parts = labels.aligned(parts)
+        parts = {name: reading.numbers(name, part) if labels.is_pandas(part) else part for name, part in parts.items()}
+        return jax.tree.structure(self.example).unflatten(checks.array(name, part) for name, part in parts.items())
+
     def encode(self, observation: Tree) -> Tree:
         """Returns what the network sees. A state number becomes one-hot, unless it is so already."""
         if self.states is None or jnp.ndim(observation):
@@ -147,6 +165,11 @@ class Policy(Part):
                 f"the network's output has shape {jax.tree.map(jnp.shape, output)}"
             )
         return jnp.ravel(output)
+
+
+def _by_path(obs: Tree) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(obs, is_leaf=is_number_list)
+    return {"/".join(["obs", *(jax.tree_util.keystr((key,), simple=True) for key in path)]): x for path, x in leaves}
 
 
 def _feature(leaf: Array) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from regrew.core import checks, programs
 from regrew.core.devices import contract
-from regrew.core.params import PolicyParams, as_params, is_number_list
+from regrew.core.params import PolicyParams, as_params
 from regrew.core.parts import Part, static
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Scalar, Tree
@@ -132,10 +132,11 @@ class Episodes(base.BaseProblem):
     def policy(self, params: PolicyParams, obs: Tree, carry: Tree = None) -> Any:
         """Returns the distribution of the action, for one observation or a batch of them.
 
+        Observations that are dicts may come as a series or a frame, which is read by name.
         A recurrent policy also takes its carry (None at an episode's start), and returns `(carry, distribution)`.
         """
         policy = self.runner.policy
-        obs = jax.tree.map(jnp.asarray, obs, is_leaf=is_number_list)
+        obs = policy.read(obs)
         leaf, example = jax.tree.leaves(obs)[0], jax.tree.leaves(policy.example)[0]
         one_hot = policy.states is not None and leaf.ndim and jnp.issubdtype(leaf.dtype, jnp.floating)
         shape = (policy.states.n,) if policy.states and one_hot else example.shape

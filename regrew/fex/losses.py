@@ -1,17 +1,17 @@
 """What a formula is judged by. A loss is a mean over numbered blocks of points."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core import checks
+from regrew.core import checks, labels
 from regrew.core.closures import hoist
 from regrew.core.devices import contract, full_precision
 from regrew.core.types import Array, Key
-from regrew.problems.data import Rows
+from regrew.problems.data import Rows, aligned, as_column
 
 Function = Callable[[Array], Array]
 _BLOCK = 256  # rows of a regression
@@ -26,13 +26,13 @@ class Loss:
         fresh: The blocks that no fit sees.
         inputs: Typical points, (rows, dimension), where they are known.
         outputs: The mean and the spread of u's typical values.
-        names: The coordinates' names, where they have some.
+        columns: The labels of the coordinates' columns, where they have some.
     """
 
     fitted, fresh = range(4), range(4, 12)
     inputs: np.ndarray | None = None
     outputs = (0.0, 1.0)
-    names: list[str] | None = None
+    columns: list[Any] | None = None
 
     def __init__(self, function: Callable[[Function, Key], Any]) -> None:
         if not callable(function):
@@ -96,7 +96,7 @@ def least_squares(residuals: Callable[[Function, Key], Any]) -> LeastSquares:
 
 
 def _vector(residuals: Any) -> Array:
-    parts = [checks.floating(part) for part in jax.tree.leaves(residuals)]
+    parts = [checks.floating(part, "the result of residuals") for part in jax.tree.leaves(residuals)]
     if not sum(part.size for part in parts):
         raise ValueError(f"residuals must return a vector with at least one entry; got {residuals!r}")
     for part in parts:
@@ -153,10 +153,11 @@ def regression(x: Any, y: Any) -> LeastSquares:
 
     Args:
         x: (rows, dimension), or (rows,) for one coordinate. A frame's or a dict's columns name the coordinates.
-        y: (rows,).
+        y: (rows,). Series and frames are matched by their index.
     """
-    names = list(x.keys()) if hasattr(x, "keys") else None
-    inputs, outputs = Rows.of(x, "x").columns, Rows.of(np.asarray(y), "y").columns
+    names = list(x) if isinstance(x, Mapping) else labels.column_names(x)
+    x, y = aligned(x=x, y=y)
+    inputs, outputs = Rows.of(x, "x", floats=True).columns, as_column("y", y, floats=True)
     inputs = np.asarray(inputs if names is None else np.column_stack([inputs[name] for name in names]), float)
     inputs, outputs = inputs[:, None] if inputs.ndim == 1 else inputs, np.asarray(outputs, float)
     if inputs.ndim != 2 or outputs.shape not in ((len(inputs),), (len(inputs), 1)):
@@ -167,5 +168,5 @@ def regression(x: Any, y: Any) -> LeastSquares:
         if len(rows := np.nonzero(np.isinf(values))[0]):
             raise ValueError(f"{name} is infinite in row {rows[0]}")
     loss = Regression(inputs, outputs.ravel())
-    loss.names = [str(name) for name in names] if names and all(isinstance(name, str) for name in names) else None
+    loss.columns = names
     return loss

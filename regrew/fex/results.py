@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core.checks import precise
+from regrew.core import checks, labels, reading
 from regrew.core.types import Array
 from regrew.fex.fitting import Candidate
 from regrew.fex.operators import sympy
@@ -20,7 +20,8 @@ class Result:
     """What a search found.
 
     Attributes:
-        function: u(x), for one point or for an array of them. JAX can differentiate it.
+        function: u(x), for one point or for an array of them. JAX can differentiate it. A frame, a series or a dict
+            is read by name.
         expression: The same in SymPy.
         symbols: The coordinates' SymPy symbols, in order.
         loss: The loss on points that no fit has seen.
@@ -41,7 +42,10 @@ class Result:
         return f"Result({self.expression}, loss={self.loss:.3g}, exact={self.exact})"
 
 
-def function(space: Space, candidate: Candidate) -> Callable[[Any], Array]:
+def function(
+    space: Space, candidate: Candidate, symbols: Sequence[Any] = (), columns: list[Any] | None = None
+) -> Callable[[Any], Array]:
+    """Returns the formula in JAX. Labelled points name their coordinates as the data's `columns` or the `symbols`."""
     constants = np.array([float(str(constant)) for constant in candidate.constants])  # as the expression has them
 
     @jax.jit
@@ -50,12 +54,27 @@ def function(space: Space, candidate: Candidate) -> Callable[[Any], Array]:
         return jnp.vectorize(formula, signature="(d)->()")(x)
 
     def u(x: Any) -> Array:
-        x = precise(x)
+        x = checks.precise(_coordinates(x, [symbol.name for symbol in symbols], columns))
         if x.shape[-1:] != (space.dimension,):
             raise ValueError(f"a point has {space.dimension} coordinates, along the last axis; got shape {x.shape}")
         return mapped(x)
 
     return u
+
+
+def _coordinates(x: Any, symbols: list[str], columns: list[Any] | None) -> Any:
+    """Returns points with their coordinates in the formula's order, along the last axis."""
+    if (given := labels.entry_names(x)) is None:
+        return x
+    labels.require_unique("x", given)
+    for names in (columns, symbols):
+        if names and set(names) <= set(given):
+            parts = labels.aligned({f"x[{name!r}]": x[name] for name in names})
+            entries = [part if checks.is_traced(part) else reading.numbers(name, part) for name, part in parts.items()]
+            return jnp.stack(list(map(checks.floating, entries)), -1)
+    if columns is None and given == list(range(len(given))):
+        return reading.numbers("x", x)
+    raise ValueError(f"x must have the names {columns or symbols}; got {given}. Rename them, or pass an array")
 
 
 def expression(space: Space, candidate: Candidate, symbols: Sequence[Any], digits: int | None = None) -> Any:

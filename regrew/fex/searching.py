@@ -77,7 +77,7 @@ def search(
     if seconds is not None:
         checks.positive("seconds", seconds)
     deadline = time.perf_counter() + (seconds or math.inf)
-    findings = _Findings(_symbols(loss, dimension, names), _standard(loss, dimension, key))
+    findings = _Findings(_symbols(loss, dimension, names), _standard(loss, dimension, key), loss.columns)
 
     def method(problem: Problem) -> Method:
         return optax.chain(estimator(problem, batch_size, top=top), proximal(regularizer, learning_rate, optax.adam))
@@ -126,6 +126,7 @@ class _Findings:
 
     symbols: tuple[Any, ...]
     standard: Standard
+    columns: list[Any] | None
     found: list[tuple[Space, Candidate, float]] = dataclasses.field(default_factory=list)
     scored: int = 0
     shown: float = math.inf
@@ -158,8 +159,9 @@ class _Findings:
         for space, candidate, fresh in self.found:
             shape = results.expression(space, candidate, self.symbols, digits=2)
             if shape not in distinct and len(distinct) <= 5:
-                written = results.function(space, candidate), results.expression(space, candidate, self.symbols)
-                distinct[shape] = Result(*written, self.symbols, fresh, self._is_exact(candidate, fresh))
+                function = results.function(space, candidate, self.symbols, self.columns)
+                written = results.expression(space, candidate, self.symbols)
+                distinct[shape] = Result(function, written, self.symbols, fresh, self._is_exact(candidate, fresh))
         best, *others = distinct.values()
         return dataclasses.replace(best, runners_up=tuple(others), scored=self.scored)
 
@@ -176,7 +178,11 @@ def _spaces(depths: Any, dimension: int, unary: Any, binary: Any) -> list[Space]
 def _symbols(loss: Loss, dimension: int, names: Sequence[str] | None) -> tuple[Any, ...]:
     if loss.inputs is not None and loss.inputs.shape[1] != dimension:
         raise ValueError(f"dimension is {dimension}, but x has {loss.inputs.shape[1]} columns")
-    names = (loss.names or [f"x{index}" for index in range(dimension)]) if names is None else list(names)
+    columns = loss.columns or []
+    named = columns and all(isinstance(column, str) for column in columns)
+    names = (columns if named else [f"x{index}" for index in range(dimension)]) if names is None else list(names)
+    if any(name != column and name in columns for name, column in zip(names, columns, strict=False)):
+        raise ValueError(f"names {names} would call one of x's columns {columns} by another's name; reorder x instead")
     if len(names) != dimension or len(set(names)) != dimension:
         raise ValueError(f"names must be {dimension} different names; got {names}")
     return tuple(operators.sympy().Symbol(name) for name in names)

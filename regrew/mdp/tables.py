@@ -7,8 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
+from regrew.core.labels import by_number, column_names, is_pandas
+from regrew.core.reading import numbers, require_real
+from regrew.core.rounding import require_kept
 
 SUM_TOLERANCE = 1e-4
+pandas_values = numbers
 
 
 def as_table(name: str, value: Any) -> Any:
@@ -17,30 +21,9 @@ def as_table(name: str, value: Any) -> Any:
     States and actions are numbers from 0, so a series or a frame is sorted by its labels, which must be those.
     """
     value = _by_label(name, value)
-    try:
-        table = jnp.asarray(value) if checks.is_traced(value) else np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+    table = jnp.asarray(value) if checks.is_traced(value) else numbers(name, value)
     require_real(name, table.dtype)
     return table
-
-
-def is_pandas(value: Any) -> bool:
-    return hasattr(value, "iloc")
-
-
-def pandas_values(name: str, value: Any) -> np.ndarray:
-    """Returns the numbers in a series or a frame, in its own order. A missing one is NaN."""
-    for dtype in value.dtypes if value.ndim == 2 else [value.dtype]:
-        if dtype.kind not in "biuf":
-            raise TypeError(f"{name} must be an array of real numbers; got a column of dtype {dtype}")
-    table = value.to_numpy()
-    return value.to_numpy(float, na_value=np.nan) if table.dtype == object else table
-
-
-def require_real(name: str, dtype: Any) -> None:
-    if np.dtype(dtype).kind not in "biu" and not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"{name} must be an array of real numbers; got dtype {dtype}")
 
 
 def require_shape(name: str, table: Any, shape: tuple[int, ...], layout: str) -> None:
@@ -57,22 +40,8 @@ def require_each(name: str, table: Any, holds: Callable[[Any], Any], expected: s
 
 def require_resolved(name: str, table: Any, dtype: Any) -> None:
     """Raises if rounding to `dtype` would move a finite entry by more than a thousandth of their spread."""
-    if checks.is_traced(table) or table.dtype == dtype:
-        return
-    exact = table[np.isfinite(table)].astype(np.float64)
-    if not exact.any():
-        return
-    with np.errstate(over="ignore"):
-        rounded = exact.astype(dtype)
-    # XLA reads subnormal numbers as 0.
-    error = np.abs(np.where(np.abs(rounded) < np.finfo(dtype).tiny, 0, rounded) - exact).max()
-    size, spread = np.abs(exact).max(), np.ptp(exact)
-    constant = spread <= 16 * np.finfo(np.float64).eps * size
-    if error > 1e-3 * (size if constant else spread):
-        raise ValueError(
-            f"{name} would lose too many digits in {np.dtype(dtype)}: values from {exact.min()} to {exact.max()} "
-            f"would move by up to {error:.3g}. Shift or rescale them, or use float64 with jax.enable_x64()"
-        )
+    if not checks.is_traced(table):
+        require_kept(name, np.ravel(table), dtype, ids=False)
 
 
 def distributions(name: str, table: Any) -> Any:
@@ -97,19 +66,12 @@ def place(index: tuple[Any, ...]) -> str:
 
 
 def _by_label(name: str, value: Any) -> Any:
-    """Returns `value` with its pandas objects as arrays. It refuses whatever else NumPy would misread."""
+    """Returns `value` with its pandas objects as arrays."""
     if isinstance(value, list | tuple):
         return [part if isinstance(part, float | int) else _by_label(name, part) for part in value]
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array. Say what its hidden entries stand for, with .filled(value)")
     if is_pandas(value):
-        for labels in value.axes:
-            if set(labels) != set(range(len(labels))):
-                raise ValueError(
-                    f"{name} must be labelled by the numbers 0 to {len(labels) - 1}, in any order; got labels "
-                    f"{labels[:5].tolist()}. Number the labels, or put every table in one order and call .to_numpy()"
-                )
-        return pandas_values(name, value)[np.ix_(*(np.argsort(labels.tolist()) for labels in value.axes))]
-    if any(hasattr(type(value), labels) for labels in ("columns", "dims", "keys")):
+        remedy = "Number the labels, or put every table in one order and call .to_numpy()"
+        return numbers(name, by_number(name, value, remedy))
+    if column_names(value) is not None:
         raise TypeError(f"{name} must be an array, or a pandas object to match by label; got {type(value).__name__}")
     return value

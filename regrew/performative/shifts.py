@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core import checks
+from regrew.core import checks, labels, reading
 from regrew.core.types import Array, Key, Params, Scalar, Tree
 from regrew.problems.base import Traits
-from regrew.problems.data import Rows
+from regrew.problems.data import Rows, aligned, as_column
 from regrew.problems.sampled import Function, Problem, conditional
 
 Loss = Callable[[Params, Tree], Scalar]
@@ -46,11 +46,18 @@ def strategic(
         loss: `(params, row) -> scalar`.
         data: A tuple or dict of columns.
         utility: What a person gains by showing those features, such as the classifier's score.
-        sensitivity: ε, or one for each feature; 0 for a feature that cannot be changed.
+        sensitivity: ε, or one for each feature; 0 for a feature that cannot be changed. A series is matched
+            with the columns of a frame of features.
         column: Where the features are in `data`.
         iterations: Of x′ ← x + ε∇utility(x′), which converges if ε times the utility's curvature is below 1.
             One is exact for a linear utility.
     """
+    (data,) = aligned(data=data)
+    if labels.is_pandas(sensitivity):
+        features = _entries(data).get(column) if isinstance(data, dict | tuple | list) else None
+        if features is not None and labels.is_pandas(features) and features.ndim == 2:
+            sensitivity = labels.in_order_of("sensitivity", sensitivity, "the features' columns", features.columns)
+        sensitivity = reading.numbers("sensitivity", sensitivity)
     checks.non_negative("sensitivity", sensitivity)
     sensitivity, iterations = checks.floating(sensitivity), checks.count("iterations", iterations)
 
@@ -75,7 +82,8 @@ def location_scale(
     """Each row's `column`, x, becomes location(θ) + scale(θ)·x, entry by entry."""
 
     def shift(params: Params, x: Array) -> Array:
-        return (0 if location is None else location(params)) + (1 if scale is None else scale(params)) * x
+        x = x if scale is None else checks.floating(scale(params), "the result of scale") * x
+        return x if location is None else checks.floating(location(params), "the result of location") + x
 
     return _shifted(loss, data, column, shift)
 
@@ -85,7 +93,8 @@ def reweighted(loss: Loss, data: Any, groups: Any, log_weights: Callable[[Params
 
     `groups` numbers each row's group from 0. This shift has a log-probability, so every estimator applies.
     """
-    rows, groups = Rows.of(data), np.asarray(groups)
+    data, groups = aligned(data=data, groups=groups)
+    rows, groups = Rows.of(data), np.asarray(as_column("groups", groups))
     if groups.shape != (rows.size,):
         raise ValueError(f"groups must have one entry for each of the {rows.size} rows; got shape {groups.shape}")
     checks.require("groups", groups, lambda g: (g >= 0) & (g % 1 == 0), "whole numbers from 0")
@@ -93,7 +102,7 @@ def reweighted(loss: Loss, data: Any, groups: Any, log_weights: Callable[[Params
     ends, sizes = jnp.asarray(np.cumsum(sizes)), jnp.asarray(sizes)
 
     def shares(params: Params) -> Array:
-        weights = checks.floating(log_weights(params))
+        weights = checks.floating(log_weights(params), "the result of log_weights")
         if weights.shape != sizes.shape:
             raise ValueError(f"log_weights must return one for each of {len(sizes)} groups; got shape {weights.shape}")
         return jax.nn.log_softmax(weights + jnp.log(sizes))
@@ -122,13 +131,21 @@ def _reward(loss: Loss) -> Function:
     return lambda params, z, *_row: -checks.scalar("loss", loss(params, z))
 
 
+def _entries(row: Any) -> dict[Any, Any]:
+    return row if isinstance(row, dict) else dict(enumerate(row))
+
+
 def _shifted(loss: Loss, data: Any, column: Any, shift: Callable[[Params, Array], Array]) -> Problem:
-    def sample(params: Params, _key: Key, row: Any) -> Tree:
+    def changed(row: Any, change: Callable[[Array], Array]) -> Tree:
         if not isinstance(row, dict | tuple | list):
-            return shift(params, checks.floating(row))
-        entries = row if isinstance(row, dict) else dict(enumerate(row))
-        checks.one_of("column", column, list(entries))
-        entries = entries | {column: shift(params, checks.floating(row[column]))}
+            return change(row)
+        checks.one_of("column", column, list(_entries(row)))
+        entries = _entries(row) | {column: change(row[column])}
         return entries if isinstance(row, dict) else tuple(entries.values())
 
+    def sample(params: Params, _key: Key, row: Any) -> Tree:
+        return changed(row, lambda x: shift(params, x))
+
+    # Features that move are floats, and integers must survive becoming those.
+    data = changed(Rows.of(data).columns, lambda x: as_column(f"data[{column!r}]", x, floats=True))
     return conditional(data, sample, None, _reward(loss)).replace(only_rows=True)

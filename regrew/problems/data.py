@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core import checks, devices
-from regrew.core.arrays import frozen
+from regrew.core import checks, devices, labels, reading, rounding
 from regrew.core.params import is_number_list
 from regrew.core.parts import Part, static
 from regrew.core.types import Array, Key, Tree
@@ -23,15 +22,13 @@ class Rows(Part):
     size: int = static()
 
     @staticmethod
-    def of(data: Any, name: str = "data") -> "Rows":
+    def of(data: Any, name: str = "data", *, floats: bool = False) -> "Rows":
         """Checks and copies a user's data. A frame becomes a dict of its columns; inside a pytree, a matrix."""
-        if hasattr(data, "columns"):
-            if len(set(data.columns)) < len(data.columns):
-                raise ValueError(f"{name} has several columns of one name: {list(data.columns)}")
-            data = {column: data[column] for column in data.columns}
-        found, structure = jax.tree.flatten_with_path(data, is_leaf=_is_column)
-        columns = {name + jax.tree_util.keystr(path): column for path, column in found}
-        columns = {label: _column(label, column) for label, column in columns.items()}
+        if (names := labels.column_names(data)) is not None:
+            labels.require_unique(name, names)
+            data = {column: data[column] for column in names}
+        columns, structure = _flatten(name, data)
+        columns = {label: as_column(label, part, floats=floats) for label, part in labels.aligned(columns).items()}
         lengths = {label: len(column) for label, column in columns.items()}
         if len(set(lengths.values())) > 1:
             listed = ", ".join(f"{label} has {length}" for label, length in lengths.items())
@@ -72,35 +69,47 @@ def shuffled(key: Key, index: Array, size: int) -> Array:
     return partner(pivots[-1], x).astype(jnp.int32)
 
 
+def aligned(**arguments: Tree) -> list[Tree]:
+    """Returns arguments that describe the same rows, with their series and frames in one order."""
+    flat = [_flatten(name, data) for name, data in arguments.items()]
+    ordered = labels.aligned({label: column for columns, _ in flat for label, column in columns.items()})
+    return [structure.unflatten(ordered[label] for label in columns) for columns, structure in flat]
+
+
+def as_column(name: str, column: Any, *, floats: bool = False) -> Array:
+    """Checks and copies a vector, a matrix or a frame, with an entry for each row. Integers stay so unless `floats`."""
+    if checks.is_traced(column):
+        return checks.floating(column, name) if floats else checks.array(name, column)
+    try:
+        mixed = reading.mixed_columns(name, column)
+        parts = mixed or {name: reading.numbers(name, column)}
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    dtype = np.result_type(*{part.dtype for part in parts.values()})
+    dtype = jax.dtypes.canonicalize_dtype(float if floats and dtype.kind in "biu" else dtype)
+    names = None if mixed else labels.column_names(column)
+    for label, part in parts.items():
+        if part.ndim == 0:
+            raise ValueError(f"{label} must have one entry for each row; got the single value {column!r}")
+        _require_present(label, part, names)
+        rounding.require_kept(label, part, dtype, names)
+    if isinstance(column, jax.Array):
+        return column if column.dtype == dtype else column.astype(dtype)
+    # Always a copy: on a CPU, JAX may share an array's memory and see later writes.
+    return jax.device_put(np.array(list(parts.values()), dtype).T if mixed else np.array(parts[name], dtype))
+
+
+def _flatten(name: str, data: Any) -> tuple[dict[str, Any], Any]:
+    found, structure = jax.tree.flatten_with_path(data, is_leaf=_is_column)
+    return {name + jax.tree_util.keystr(path): column for path, column in found}, structure
+
+
 def _is_column(node: Any) -> bool:
     return is_number_list(node) or (isinstance(node, list) and all(item is None or np.isscalar(item) for item in node))
 
 
-def _column(label: str, column: Any) -> Array:
-    if checks.is_traced(column):
-        return jnp.asarray(column)
-    try:
-        values = np.asarray(column)
-        if values.dtype.kind in "US":
-            raise ValueError("it holds text")
-        values = values.astype(float) if values.dtype == object else values
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{label} must be numbers, in rows of one shape: {error}") from None
-    if values.ndim == 0:
-        raise ValueError(f"{label} must have one entry for each row; got the single value {column!r}")
-    if values.dtype.kind in "mM":
-        raise ValueError(f"{label} must be numbers; got {values.dtype}")
-    if values.size:
-        _require_representable(label, values)
-    return column if isinstance(column, jax.Array) else frozen(values)
-
-
-def _require_representable(label: str, values: np.ndarray) -> None:
-    extremes = np.array([values.min(), values.max()])  # no temporary as large as the data
-    if np.isnan(extremes).any():
-        row = np.isnan(values.reshape(len(values), -1)).any(1).argmax()
+def _require_present(name: str, values: np.ndarray, columns: list[Any] | None) -> None:
+    if values.size and values.dtype.kind not in "biu" and np.isnan(values.min()):
+        row, *place = np.unravel_index(np.isnan(values).argmax(), values.shape)
+        label = f"{name}[{columns[place[0]]!r}]" if columns else name
         raise ValueError(f"{label} has NaN in row {row}")
-    dtype = jax.dtypes.canonicalize_dtype(values.dtype)
-    with np.errstate(over="ignore"):
-        if dtype != values.dtype and not np.allclose(extremes.astype(dtype), extremes, rtol=1e-6):
-            raise ValueError(f"{label} spans {extremes}, which {dtype} cannot hold; rescale it or enable x64")

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from regrew.core import labels, reading
 from regrew.core.host import call, pure
 from regrew.core.types import Array, Tree
 
@@ -37,7 +38,7 @@ class HostScore:
         return scores
 
     def _checked(self, args: tuple[Tree, ...], size: int) -> np.ndarray:
-        scores = np.asarray(self.function(*args), float)
+        scores = reading.numbers("the result of score", _in_batch_order(self.function(*args), args)).astype(float)
         if scores.shape not in ((size,), (size, 1)):
             raise ValueError(f"score must return one number for each of {size} samples; got shape {scores.shape}")
         if not (finite := np.isfinite(scores)).all():
@@ -45,11 +46,25 @@ class HostScore:
         return scores.reshape(size)
 
 
+def _in_batch_order(scores: Any, args: tuple[Tree, ...]) -> Any:
+    """A series is labelled by its samples' places in the batch, or, as `table.loc[x]` is, by the samples themselves."""
+    if not labels.is_pandas(scores):
+        return scores
+    remedy = "Put the scores in the order of the batch, and return .to_numpy()"
+    scores = scores.iloc[:, 0] if scores.shape[1:] == (1,) else scores
+    if not any(np.array_equal(scores.index, leaf) for leaf in jax.tree.leaves(args)):
+        return labels.by_number("the result of score", scores, remedy)
+    if labels.is_numbering(scores.index) and not scores.index.is_monotonic_increasing:
+        raise ValueError(f"the labels that score returned could be the samples or their places in the batch. {remedy}")
+    return scores
+
+
 def host(fn: Callable[..., Any]) -> HostScore:
     """Marks a score as plain Python: it may use NumPy, a subprocess or another framework.
 
     It is called once for each batch, with all the samples as NumPy arrays (in a conditional problem, with
-    their rows too), and returns one number for each. No sample is scored twice.
+    their rows too), and returns one number for each. No sample is scored twice. A pandas series is matched by
+    its labels, which are the samples' places in the batch.
 
     >>> import jax, regrew as rg
     >>> problem = rg.Problem(

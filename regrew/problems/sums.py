@@ -14,7 +14,7 @@ from regrew.core.parts import static
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Scalar, Tree
 from regrew.problems import base, surrogate
-from regrew.problems.data import Rows
+from regrew.problems.data import Rows, aligned, as_column
 from regrew.problems.lanes import Lanes
 from regrew.problems.sampled import Batch, Function, Problem
 
@@ -138,13 +138,13 @@ def logged(
     """
     if clip is not None:
         checks.positive("clip", clip)
+    x, logged_log_prob, rewards = aligned(x=x, logged_log_prob=logged_log_prob, rewards=rewards)
     columns = {"x": Rows.of(x, "x").columns}
     for name, given in {"logged_log_prob": logged_log_prob, "rewards": rewards}.items():
-        column = Rows.of([given] if hasattr(given, "columns") else given, name)
-        (values,) = jax.tree.leaves(column.columns)
+        values = as_column(name, given, floats=True)
         if values.size != len(values):
             raise ValueError(f"{name} must have one number for each row; got shape {values.shape}")
-        columns[name] = checks.floating(values).reshape(-1)
+        columns[name] = values.reshape(-1)
         if not checks.is_traced(values) and not (finite := np.isfinite(columns[name])).all():
             cause = ": a sample of probability zero cannot have been drawn" if name != "rewards" else ""
             raise ValueError(f"{name} is {columns[name][finite.argmin()]} in row {finite.argmin()}{cause}")
