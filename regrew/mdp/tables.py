@@ -12,7 +12,6 @@ from regrew.core.reading import numbers, require_real
 from regrew.core.rounding import require_kept
 
 SUM_TOLERANCE = 1e-4
-pandas_values = numbers
 
 
 def as_table(name: str, value: Any) -> Any:

@@ -9,18 +9,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.special import xlogy
 
 from regrew.core import checks
+from regrew.core.labels import is_pandas
+from regrew.core.reading import numbers
+from regrew.core.rounding import require_kept
 from regrew.core.types import Array, Key, Scalar
 from regrew.mdp.tables import (
     as_table,
     distributions,
-    is_pandas,
-    pandas_values,
-    require_each,
-    require_resolved,
     require_shape,
 )
 from regrew.qreps.program import logistic_value, optimal_policy, soft_maximum
@@ -211,17 +209,13 @@ def _require_same_labels(columns: dict[str, Any], axis: int) -> None:
 
 def _column(name: str, column: Any) -> Array:
     """Returns a column's rows in their own order, unless JAX's dtypes would lose what tells them apart."""
-    table = pandas_values(name, column) if is_pandas(column) else as_table(name, column)
-    dtype = jax.dtypes.canonicalize_dtype(table.dtype)
-    if dtype != table.dtype and np.issubdtype(dtype, np.integer):
-        require_each(name, table, lambda x: x.astype(dtype) == x, f"within {dtype} unless jax.enable_x64() is on")
-    elif dtype != table.dtype:
-        for entries in table.T if table.ndim == 2 else [table]:
-            require_resolved(name, entries, dtype)
+    table = numbers(name, column) if is_pandas(column) else as_table(name, column)
+    if not checks.is_traced(table):
+        require_kept(name, table, jax.dtypes.canonicalize_dtype(table.dtype))
     return jnp.asarray(table)
 
 
 def _as_weights(z: Any, size: int) -> Array:
-    z = pandas_values("z", z) if is_pandas(z) else as_table("z", z)
+    z = numbers("z", z) if is_pandas(z) else as_table("z", z)
     require_shape("z", z, (size,), "one weight for each transition")
     return checks.floating(distributions("z", z))

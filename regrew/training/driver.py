@@ -33,8 +33,9 @@ class Driver:
     """
 
     def __init__(self, step: Closure, key: Key, begin: Callable[[], Position], owner: object) -> None:
-        self.step, self.key, self.begin = frozen(step.with_floats_as_constants()), key, begin
         self.donates, self.capacity = loop.is_large(step), loop.capacity(step)
+        # Another rate then compiles nothing. A large step needs its numbers folded, or XLA keeps more copies.
+        self.step, self.key, self.begin = frozen(step if self.donates else step.with_floats_as_constants()), key, begin
         cpu, donated = (programs.IN_PLACE, (1,)) if self.donates else (programs.options_for(step, once=False), ())
         self.program = programs.program(loop.chunk, self.step, owner, cpu, donate_argnums=donated)
         self.row_bytes = bytes_of(step.trace.shapes[1])

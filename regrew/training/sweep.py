@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from regrew.core import checks, devices, host, programs, settings
 from regrew.core.arrays import bytes_of, digest, frozen, on_host
 from regrew.core.closures import Closure, hoist
+from regrew.core.labels import is_pandas
 from regrew.core.reports import Status
 from regrew.core.types import Array, Key, Method, Metrics, Params
 from regrew.problems.sharded import SPLIT, WHOLE, over_devices
@@ -165,6 +166,7 @@ def sweep(
 
 
 def _labels(grid: Mapping[str, Sequence[float]], seeds: int) -> dict[str, np.ndarray]:
+    grid = {name: values.to_numpy() if is_pandas(values) else values for name, values in grid.items()}
     for name, values in grid.items():
         checks.require(
             f"grid[{name!r}]",
