@@ -125,3 +125,8 @@ def test_both_ways_of_computing_agree(name, monkeypatch):
         with jax.default_matmul_precision("highest" if on_cpu else "float32"):  # equal, but traced apart
             results.append(cases.flat(jax.jit(lambda: EITHER_WAY[name]())()))
     np.testing.assert_allclose(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_an_accelerator_hands_sequential_maps_to_the_host(monkeypatch):
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    assert hoist(rg.prox.monotone().prox, jnp.zeros((2, 3, 7))).trace.calls_host

@@ -91,12 +91,25 @@ def reusing(read):
     return lambda: rg.train(method, 0.0, KEY, 1).params
 
 
+def projecting(read):
+    point = rg.prox.custom(jnp.zeros_like, lambda x, step: x * 0 + read())
+    return lambda: point.prox(0.0)
+
+
+def differentiating(read):
+    slope = rg.fex.derivative(lambda x: read() * x[0], 0)
+    return lambda: slope([0.0])
+
+
 CALLS = [
     training(rg.score_function),
     training(functools.partial(rg.page, refresh_probability=0.0)),
     evaluating,
     minimizing,
-    *map(slow, [stepping, monitoring, simulating, sweeping, checking_kkt, retraining, reusing]),
+    *map(
+        slow,
+        [stepping, monitoring, simulating, sweeping, checking_kkt, retraining, reusing, projecting, differentiating],
+    ),
     *(slow(training(estimator)) for estimator in (rg.page, rg.svrpg, rg.srvr_pg, rg.storm, rg.hessian_aided)),
 ]
 

@@ -6,40 +6,38 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from regrew.core.types import Array, Tree
+from regrew.core.types import Tree
 
 pure = functools.partial(jax.pure_callback, vmap_method="broadcast_all")  # a mapped batch comes in one call
 
 
-class Caught(NamedTuple):
-    """The exceptions of one call. Callbacks run on JAX's threads, so its program hands them a `ticket` to find it."""
-
-    ticket: Array
-    errors: list[BaseException]
-
-
+# Callbacks run on JAX's threads, so a program hands them a ticket, by which they find their own call's exceptions.
 _open: dict[int, list[BaseException]] = {}
 _ticket: contextvars.ContextVar[Any] = contextvars.ContextVar("ticket", default=-1)
 
 
 @contextlib.contextmanager
-def catching() -> Iterator[Caught]:
+def catching() -> Iterator[list[BaseException]]:
     """Collects the exceptions of the callbacks that are traced and run in here, which JAX would flatten to text."""
     errors: list[BaseException] = []
     number = next(number for number in itertools.count() if _open.setdefault(number, errors) is errors)
-    token = _ticket.set(jax.device_put(np.int32(number)))
+    token = _ticket.set(jax.device_put(np.int16(number)))
     try:
-        yield Caught(_ticket.get(), errors)
+        yield errors
     finally:
         _ticket.reset(token)
         del _open[number]
+
+
+def is_ticket(array: Any) -> bool:
+    return array.shape == () and array.dtype == np.int16
 
 
 def call(callback: Callable[..., Tree], function: Callable[..., Tree], shapes: Tree, *args: Tree) -> Tree:
@@ -51,7 +49,7 @@ def call(callback: Callable[..., Tree], function: Callable[..., Tree], shapes: T
     dtypes, (results, structure) = tuple(leaf.dtype for leaf in jax.tree.leaves(args)), jax.tree.flatten(shapes)
     packed = jax.eval_shape(lambda results: list(map(_packed, results)), results)
     guarded = _Guarded(function, dtypes, tuple((result.shape, result.dtype) for result in results))
-    words = callback(guarded, packed, jnp.asarray(_ticket.get(), jnp.int32), jax.tree.map(_packed, args))
+    words = callback(guarded, packed, jnp.asarray(_ticket.get(), jnp.int16), jax.tree.map(_packed, args))
     return structure.unflatten(map(_unpacked, words, (result.dtype for result in results)))
 
 

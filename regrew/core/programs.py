@@ -95,15 +95,15 @@ def call(function: Callable[..., Tree], *args: Tree, owner: Any = None) -> Tree:
     function = meshes.keeping_shardings(function, args)
     if tracing(args) or jax.config.jax_disable_jit:  # pyright: ignore
         return function(*args)
-    with host.catching() as caught:
+    with host.catching() as errors:
         closure = hoist(function, *args)
         if checks.is_traced(closure):
             return closure(*args)
         result = program(Closure.__call__, closure, owner, options_for(closure, once=True))(frozen(closure), *args)
         if closure.trace.calls_host:
             jax.block_until_ready(result)
-    if caught.errors:
-        raise caught.errors[0]
+    if errors:
+        raise errors[0]
     return result
 
 

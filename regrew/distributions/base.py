@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks, labels, reading, rounding
+from regrew.core.devices import broadcasting
 from regrew.core.params import is_number_list
 from regrew.core.types import Array, Key
 
 
 def compiled(method: Callable[..., Array]) -> Callable[..., Array]:
     """Spares an eager call its many dispatches. A user's subclass is no pytree, and runs as it is."""
+    method = broadcasting(method)
     jitted = jax.jit(method, inline=True)
 
     @functools.wraps(method)

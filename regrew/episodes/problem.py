@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks, programs
-from regrew.core.devices import contract
+from regrew.core.devices import broadcasting, contract
 from regrew.core.params import PolicyParams, as_params
 from regrew.core.parts import Part, static
 from regrew.core.reports import Report
@@ -129,6 +129,7 @@ class Episodes(base.BaseProblem):
         """Returns fresh weights for a linen module, or a copy of an nnx module's own."""
         return programs.call(self.runner.policy.init, checks.key(key))
 
+    @broadcasting
     def policy(self, params: PolicyParams, obs: Tree, carry: Tree = None) -> Any:
         """Returns the distribution of the action, for one observation or a batch of them.
 
@@ -200,6 +201,7 @@ class Episodes(base.BaseProblem):
         return base.draw_report(returns[0], cost, episodes, taken)._replace(statistics=statistics)
 
 
+@broadcasting
 def episodes(
     env: Any,
     network: Any = None,

@@ -81,7 +81,13 @@ def _resolved(
             raise TypeError(f"{entry} needs a symbolic form that takes SymPy expressions") from error
         if np.isfinite(value) and not np.isclose(value, written, rtol=1e-4):
             raise ValueError(f"{entry} gives {value:g} at {point}, but its symbolic form gives {written.real:g}")
-    return tuple(entry if isinstance(entry, Operator) else known[entry] for entry in given)
+    # JAX would reuse its traces of a user's function, though what that reads may have changed since the last search.
+    return tuple(
+        dataclasses.replace(entry, function=functools.partial(entry.function))
+        if isinstance(entry, Operator)
+        else known[entry]
+        for entry in given
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

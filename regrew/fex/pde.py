@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core import checks
+from regrew.core import checks, programs
+from regrew.core.devices import broadcasting
 from regrew.core.types import Array, Key
 from regrew.fex.trees import Formula
 
@@ -18,12 +19,11 @@ Function = Callable[[Array], Array]
 def derivative(u: Function, *coordinates: int) -> Function:
     """Returns the partial derivative along each coordinate in turn: `derivative(u, 0, 0, 1)` is ∂³u/∂x₀²∂x₁."""
 
-    @jax.jit(inline=True)
     def partial(x: Array) -> Array:
         directions = np.eye(len(x), dtype=x.dtype)[_among(coordinates, len(x))]
         return functools.reduce(_along, directions, u)(x)
 
-    return lambda x: partial(checks.floating(x))
+    return lambda x: programs.call(partial, checks.floating(x))
 
 
 def laplacian(u: Function, coordinates: Sequence[int] | None = None) -> Function:
@@ -36,7 +36,6 @@ def laplacian(u: Function, coordinates: Sequence[int] | None = None) -> Function
     18.0
     """
 
-    @jax.jit(inline=True)
     def total(x: Array) -> Array:
         among = np.isin(np.arange(len(x)), _among(range(len(x)) if coordinates is None else coordinates, len(x)))
         if isinstance(u, Formula):
@@ -44,7 +43,7 @@ def laplacian(u: Function, coordinates: Sequence[int] | None = None) -> Function
         directions = np.eye(len(x), dtype=x.dtype)[among]
         return jax.vmap(lambda direction: _along(_along(u, direction), direction)(x))(directions).sum()
 
-    return lambda x: total(checks.floating(x))
+    return lambda x: programs.call(total, checks.floating(x))
 
 
 def _along(u: Function, direction: Any) -> Function:
@@ -56,12 +55,14 @@ def _among(coordinates: Sequence[int], dimension: int) -> np.ndarray:
     return np.array(coordinates, int) % dimension
 
 
+@broadcasting
 def interior(key: Key, points: int, dimension: int, low: Any = -1.0, high: Any = 1.0) -> Array:
     """Returns (points, dimension) uniform points of a box. A bound is a number, or one for each coordinate."""
     low, high = _bounds(dimension, low, high)
     return jax.random.uniform(checks.key(key), (checks.count("points", points), len(low)), float, low, high)
 
 
+@broadcasting
 def boundary(key: Key, points: int, dimension: int, low: Any = -1.0, high: Any = 1.0) -> Array:
     """Returns (points, dimension) points that are uniform over a box's surface."""
     (low, high), (face_key, key) = _bounds(dimension, low, high), jax.random.split(checks.key(key))

@@ -3,6 +3,7 @@
 With no discount, sweeps need not converge and give no error bound, so the linear system is solved outright.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from regrew.core import host
 from regrew.core.types import Tree
 from regrew.mdp import graphs
 
@@ -22,22 +24,8 @@ _MAX_PRODUCTS = 300
 def on_host(function: Callable[..., Tree], like: Tree, *args: Tree) -> Tree:
     """Returns `function(*args)`, which takes NumPy arrays, in the shapes and dtypes of `like`. It can be traced."""
     args = jax.lax.stop_gradient(jax.tree.map(jnp.asarray, args))
-    inputs, outputs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (args, like))
-
-    # Arrays travel as bytes: the callback's thread is outside any `with jax.enable_x64()`, and would narrow them.
-    def to_bytes(array: Any, shape: jax.ShapeDtypeStruct) -> Any:
-        return array.astype(shape.dtype).ravel().view(np.uint8)
-
-    def from_bytes(data: Any, shape: jax.ShapeDtypeStruct) -> Any:
-        return data.view(shape.dtype).reshape(shape.shape)
-
-    def callback(data: Tree) -> Tree:
-        results = function(*jax.tree.map(from_bytes, jax.tree.map(np.array, data), inputs))
-        return jax.tree.map(to_bytes, jax.tree.map(np.asarray, results), outputs)
-
-    sizes = jax.tree.map(lambda shape: jax.ShapeDtypeStruct((shape.size * shape.dtype.itemsize,), np.uint8), outputs)
-    data = jax.pure_callback(callback, sizes, jax.tree.map(to_bytes, args, inputs), vmap_method="sequential")
-    return jax.tree.map(from_bytes, data, outputs)
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
+    return host.call(functools.partial(jax.pure_callback, vmap_method="sequential"), function, shapes, *args)
 
 
 def solver(chain: Any, moving: np.ndarray, transpose: bool = False) -> Callable[[np.ndarray], np.ndarray]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
-from regrew.core.devices import contract
+from regrew.core.devices import broadcasting, contract
 from regrew.core.types import Array
 
 _UNROLLED = 16
@@ -83,6 +83,7 @@ class Kernel(NamedTuple):
         shape = (*self.next_states.shape[:-1], len(self.next_states))
         return jnp.zeros(shape, self.probabilities.dtype).at[*rows, self.next_states].add(self.probabilities)
 
+    @broadcasting
     def _mean(self, values: Array, origin: Array | int) -> Array:
         """Returns the mean of values[next state] − origin."""
         probabilities, states = self

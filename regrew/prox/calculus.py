@@ -32,6 +32,7 @@ class _OfSum(Term):
             max(traits.scope for traits in inner),
             metric=all(traits.metric for traits in inner),
             can_fail=len(inner) > 1 or inner[0].can_fail,
+            foreign=any(traits.foreign for traits in inner),
         )
 
     def inner(self, leaves: Leaves) -> Sum:
@@ -133,4 +134,5 @@ def custom(
             raise ValueError(f"prox must return its input's shape, {x.shape}; got {result.shape}")
         return result
 
+    checked_prox.__module__ = None  # pyright: ignore  # it is not the package's own: see `Traits.foreign`
     return Regularizer((Atom({}, {}, Rule("custom", checked_prox, value, convex), Scope[acts_on.upper()]),))

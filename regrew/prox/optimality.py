@@ -11,6 +11,7 @@ from regrew.prox import arguments, solvers
 from regrew.prox.leaves import Leaves, each, flatten, pick, replace, same_step
 from regrew.prox.regularizer import Regularizer, or_zero
 from regrew.prox.sums import Block, Sum
+from regrew.prox.terms import compiled
 
 
 def gradient_mapping(regularizer: Regularizer | None, params: Params, gradient: Params, step: Scalar) -> Params:
@@ -22,7 +23,7 @@ def gradient_mapping(regularizer: Regularizer | None, params: Params, gradient: 
     return _gradient_mapping(or_zero(regularizer), as_params(params), as_params(trained(gradient)), step)
 
 
-@jax.jit(inline=True)
+@compiled
 def _gradient_mapping(regularizer: Regularizer, params: Params, gradient: Params, step: Scalar) -> Params:
     bound = regularizer.bind(params)
     point, ascent = (each(precise, pick(flatten(tree), bound.paths)) for tree in (params, gradient))
@@ -39,7 +40,7 @@ def subdifferential_distance(regularizer: Regularizer | None, params: Params, lo
     return _distance(or_zero(regularizer), as_params(params), as_params(loss_gradient))
 
 
-@jax.jit(inline=True)
+@compiled
 def _distance(regularizer: Regularizer, params: Params, loss_gradient: Params) -> Array:
     point, gradient = each(precise, flatten(params)), each(precise, flatten(loss_gradient))
     residual = Leaves(gradient)

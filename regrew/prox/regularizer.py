@@ -1,7 +1,6 @@
 """The regularizer G: a sum of terms, each on the leaves that its patterns pick."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar
 from regrew.prox import arguments, leaves
 from regrew.prox.sums import Sum
-from regrew.prox.terms import STATIC, Atom, Axis, Rule, Scope, Term
+from regrew.prox.terms import STATIC, Atom, Axis, Rule, Scope, Term, compiled
 from regrew.prox.wrappers import Scaled, Shifted
 
 
@@ -139,13 +138,13 @@ def _arrays(params: Params) -> Params:
     return params if ready else as_params(params)
 
 
-@functools.partial(jax.jit, inline=True)
+@compiled
 def _value(regularizer: Regularizer, params: Params) -> Array:
     params = as_params(params)
     return regularizer.bind(params).value(leaves.flatten(params))
 
 
-@functools.partial(jax.jit, inline=True)
+@compiled
 def _prox(regularizer: Regularizer, params: Params, step: Scalar) -> tuple[Params, Array | None]:
     params = as_params(params)
     bound = regularizer.bind(params)

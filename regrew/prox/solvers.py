@@ -1,5 +1,6 @@
 """What the iterative maps share: tolerances, and derivatives taken at the solution."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -54,13 +55,19 @@ def row_by_row(function: Callable[..., Array], x: Array, *shared: Array) -> Arra
     arguments = rows, *(jnp.broadcast_to(number, len(rows)) for number in shared)
     if devices.on_cpu():
         return _each_row(function, *arguments).reshape(x.shape)
+    return host.call(host.pure, _OnHost(function), jax.ShapeDtypeStruct(rows.shape, x.dtype), *arguments).reshape(
+        x.shape
+    )
 
-    def on_host(rows: np.ndarray, *shared: np.ndarray) -> np.ndarray:
+
+@dataclasses.dataclass(frozen=True)
+class _OnHost:
+    function: Callable[..., Array]
+
+    def __call__(self, rows: np.ndarray, *shared: np.ndarray) -> np.ndarray:
         with jax.default_device("cpu"), jax.enable_x64(rows.dtype == np.float64):
             flat = rows.reshape(-1, rows.shape[-1]), *map(np.ravel, shared)
-            return np.asarray(_each_row(function, *flat)).reshape(rows.shape)
-
-    return host.call(host.pure, on_host, lambda rows, *_: rows, *arguments).reshape(x.shape)
+            return np.asarray(_each_row(self.function, *flat)).reshape(rows.shape)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks
+from regrew.core.devices import broadcasting
 from regrew.core.types import Array
 from regrew.prox import solvers
 from regrew.prox.leaves import Leaves, each, pick
-from regrew.prox.terms import Scope, Term
+from regrew.prox.terms import Scope, Term, compiled
 
 Reaches = tuple[tuple[str, ...], ...]
 
@@ -105,6 +106,7 @@ class Sum:
         values = [part.term.value(pick(leaves, part.paths)) for part in self.parts]
         return functools.reduce(jnp.add, values) if values else jnp.zeros(())
 
+    @broadcasting
     def prox(self, leaves: Leaves, steps: Leaves) -> Leaves:
         if self.parts and not checks.is_traced((self.terms, leaves, steps)):
             # Run op by op, each loop inside would be compiled anew at every call.
@@ -118,7 +120,7 @@ class Sum:
         return _clip(self.parts, leaves)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiled, static_argnums=1)
 def _compiled_prox(terms: tuple[Term, ...], reaches: Reaches, leaves: Leaves, steps: Leaves) -> Leaves:
     return Sum(terms, reaches).prox(leaves, steps)
 

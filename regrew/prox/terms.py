@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from regrew.core import programs
 from regrew.core.checks import precise
-from regrew.core.devices import full_precision
+from regrew.core.devices import broadcasting, full_precision
 from regrew.core.types import Array, Tree
 from regrew.prox import solvers
 from regrew.prox.leaves import Leaves, describe, each, same_step, spread
@@ -36,6 +37,7 @@ class Traits(NamedTuple):
         metric: Whether its prox takes a different step for each entry.
         constraint: Whether it is the indicator of a set.
         can_fail: Whether its prox is NaN when a set proves empty or an iteration stalls.
+        foreign: Whether it calls a user's functions, which may read values that change.
     """
 
     name: str
@@ -44,6 +46,7 @@ class Traits(NamedTuple):
     metric: bool = False
     constraint: bool = False
     can_fail: bool = False
+    foreign: bool = False
 
 
 # Marks a dataclass's field that `jit` compiles in, where the others are traced.
@@ -89,6 +92,18 @@ class Term(abc.ABC):
         return False
 
 
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit` for a function of a regularizer, or of its terms. With a user's among them it is traced each time."""
+    jitted = jax.jit(broadcasting(function), inline=True, **options)
+
+    def either(first: Any, *args: Any) -> Any:
+        if any(term.traits.foreign for term in getattr(first, "terms", first) or ()):
+            return programs.call(functools.partial(function, first, *args))
+        return jitted(first, *args)
+
+    return either
+
+
 class Rule(NamedTuple):
     """A map's formulas, for one array.
 
@@ -132,7 +147,8 @@ class Atom(Term):
     def traits(self) -> Traits:
         rule = self.rule
         metric = rule.metric or self.scope is Scope.ENTRY
-        return Traits(rule.name, self.scope, rule.convex, metric, rule.value is None, rule.can_fail)
+        foreign = not str(getattr(rule.prox, "__module__", None)).startswith("regrew.")
+        return Traits(rule.name, self.scope, rule.convex, metric, rule.value is None, rule.can_fail, foreign)
 
     @property
     def uniform(self) -> bool:

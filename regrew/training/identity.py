@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrew.core import devices, settings
+from regrew.core import devices, host, settings
 from regrew.core.arrays import digest
 from regrew.core.closures import Closure
-from regrew.core.types import Array, Metrics
+from regrew.core.types import Metrics
 
 OPENING = 2  # steps that stand for a method: the second draws where the first update led
 _TOLERANCES = {"reward": 1e-3, "cost": 1e-3, "samples": 0.05, "env_steps": 0.05, "divergence": 0.05}
@@ -27,8 +27,8 @@ class Identity:
     Python that the method calls is no part of it, so that a score can be mended.
     """
 
-    def __init__(self, step: Closure, calls: settings.Calls, ticket: Array, given: dict[str, str]) -> None:
-        arrays = [array for array in (*step.constants, *step.trace.embedded) if array is not ticket]
+    def __init__(self, step: Closure, calls: settings.Calls, given: dict[str, str]) -> None:
+        arrays = [array for array in (*step.constants, *step.trace.embedded) if not host.is_ticket(array)]
         digests = list(map(digest, arrays))
         self.given, self.calls_host = given, step.trace.calls_host
         self.method = {

@@ -129,14 +129,14 @@ def sweep(
 
     total, pieces = len(labels["seed"]), []
     with contextlib.ExitStack() as stack:
-        caught, folder = stack.enter_context(host.catching()), None if checkpoint is None else Folder(checkpoint)
+        errors, folder = stack.enter_context(host.catching()), None if checkpoint is None else Folder(checkpoint)
         with settings.recording() as calls:
             run = frozen(hoist(member, key, jax.tree.map(operator.itemgetter(0), labels)))
         size = _chunk_size(run, total, chunk_size, 1 if mesh is None else mesh.size, folder is not None)
         if folder is not None:
             start = [] if callable(params) else jax.tree.leaves(params)
             given = {"key": digest(key), "grid or seeds": ",".join(labels) + digest(*labels.values())}
-            identity = Identity(run, calls, caught.ticket, given | {"start or steps": digest(steps, *start)})
+            identity = Identity(run, calls, given | {"start or steps": digest(steps, *start)})
             stack.enter_context(folder.locked(identity.name))
             pieces = saved_members(folder, identity, run.trace.shapes, opening)
         done = sum(len(piece.steps) for piece in pieces)
@@ -150,8 +150,8 @@ def sweep(
                 piece = jax.tree.map(
                     lambda leaf, left=total - done: on_host(leaf)[:left], mapped(key, members(done, size))
                 )
-                if caught.errors:
-                    raise caught.errors[0]
+                if errors:
+                    raise errors[0]
                 pieces.append(piece)
                 if folder is not None:
                     folder.write(SWEEP, done, vars(piece), identity.details)  # pyright: ignore

@@ -71,10 +71,10 @@ def train(
     begin, earlier = functools.partial(_first_position, recipe, origin), origin.history
     start = begin()
     with contextlib.ExitStack() as stack:
-        caught = None if programs.tracing((start, key)) else stack.enter_context(host.catching())
-        with settings.recording() if caught else contextlib.nullcontext([]) as calls:
+        errors = None if programs.tracing((start, key)) else stack.enter_context(host.catching())
+        with contextlib.nullcontext([]) if errors is None else settings.recording() as calls:
             step = hoist(meshes.keeping_shardings(recipe.advance, (start, key)), start, key)
-        if caught is None or checks.is_traced(step):
+        if errors is None or checks.is_traced(step):
             if checkpoint is not None or callback is not None:
                 raise ValueError(
                     "checkpoint and callback need train to be called eagerly, not inside jit, vmap or grad"
@@ -91,7 +91,7 @@ def train(
             devices.require_memory(f"a history of {steps:,} steps", 2 * steps * driver.row_bytes, "fewer steps")
         if checkpoint is not None:
             given = {"key": digest(key), "start": digest(start.steps, *jax.tree.leaves(start.params))}
-            folder = Checkpoint(checkpoint, Identity(step, calls, caught.ticket, given), origin.iterate, first)
+            folder = Checkpoint(checkpoint, Identity(step, calls, given), origin.iterate, first)
             stack.enter_context(folder.folder.locked(folder.identity.name))
             start, earlier = folder.resume(start, begin, driver.advance) or (start, earlier)
             if (saved := int(start.steps)) > first + steps:
@@ -99,7 +99,7 @@ def train(
                     f"{checkpoint} holds {saved} steps of this run, more than the {first + steps} asked for"
                 )
         bar = stack.enter_context(bars.bar(progress, steps, int(start.steps) - first))
-        return driver.run(start, earlier, bar, first + steps, folder, callback, caught.errors)
+        return driver.run(start, earlier, bar, first + steps, folder, callback, errors)
 
 
 def _origin(method: Method, run: Params | Run) -> Run:

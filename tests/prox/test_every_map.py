@@ -146,3 +146,8 @@ def test_moreaus_identity(function, dual):
 
     for ours, expected in zip(*sides(GENERIC), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-8)
+
+
+def test_the_packages_own_maps_are_compiled_once():
+    made = [case.make(SIZE) for case in CASES.values()]
+    assert [regularizer for regularizer in made if any(term.traits.foreign for term in regularizer.terms)] == []
