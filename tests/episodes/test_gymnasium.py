@@ -85,6 +85,7 @@ def test_segments_start_anew_after_their_environments_were_used_for_something_el
     assert rg.train(method, problem.init(KEY), KEY, 3).history["samples"].tolist() == [2, 4, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("trouble", "message"), [("raise", "the simulator broke"), ("nan", "NaN")])
 def test_trouble_keeps_the_run_and_leaves_no_worker(trouble, message):
@@ -103,7 +104,9 @@ def test_vmap_and_shard_are_refused_by_name():
         rg.shard(problem, jax.make_mesh((1,), ("batch",)))
 
 
+@pytest.mark.slow
 def test_auto_solves_cartpole():
     problem = rg.episodes(lambda: gymnasium.make("CartPole-v1"))
-    run = rg.train(rg.auto(problem), problem.init(KEY), KEY, 150, until=lambda metrics: metrics["reward"] >= 475)
-    assert run.status == rg.Status.STOPPED
+    method, keys = rg.auto(problem), jax.random.split(KEY, 3)
+    runs = [rg.train(method, problem.init(key), key, 300, until=lambda m: m["reward"] >= 475) for key in keys]
+    assert sum(run.status == rg.Status.STOPPED for run in runs) >= 2

@@ -24,6 +24,7 @@ def assert_consistent(result, x=X):
     np.testing.assert_allclose(result.function(x), written, rtol=1e-4, atol=1e-4 * np.abs(written).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "formula", [2 * x0**2 - 3 * sympy.sin(x1) + 1, x0 * sympy.exp(x1), 10000 * sympy.sin(2 * x0 - x1)], ids=str
 )
@@ -85,6 +86,7 @@ def test_a_target_outside_the_space_gets_its_best_approximation_and_true_loss():
     np.testing.assert_allclose(result.function([[0], [1]]), [3 / 16, 18 / 16], atol=0.015)
 
 
+@pytest.mark.slow
 def test_overflow_harms_nothing_else():
     x = np.column_stack([A, 500 * B])
     result = regress(np.exp(A), x, depths=[1])
@@ -107,6 +109,7 @@ def test_any_estimator_and_a_regularizer_train_the_controller():
     assert result.expression == x0 * sympy.cos(x1)
 
 
+@pytest.mark.slow
 def test_budgets_and_the_cache_bound_the_fits():
     y = np.random.default_rng(2).normal(size=len(X))
     assert regress(y, rounds=2, batch_size=8).scored <= 16
@@ -129,6 +132,7 @@ def test_progress_shows_the_formula_and_ctrl_c_returns_it(monkeypatch, capsys):
     assert result.loss < 0.1 * np.tanh(A).var()
 
 
+@pytest.mark.slow
 def test_float64_gives_more_digits(float64):
     result = regress(np.pi * np.sin(A), depths=[1])
     assert result.exact

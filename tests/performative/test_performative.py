@@ -85,6 +85,7 @@ def test_optima_and_risks(name):
         assert abs(risk.mean - expected) < 4.5 * risk.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [rg.pathwise, rg.zeroth_order, rg.page])
 def test_the_optimum_by_other_estimators(estimator):
     known = CASES["pricing"][0]
@@ -105,6 +106,7 @@ def test_retraining_and_its_rate(name):
         assert pp.instability(problem, regularizer, stable, KEY, 400_000) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("regularizer", [None, rg.prox.box(-1, 2)])
 def test_divergence_and_cycles_are_named(regularizer):
     with pytest.raises(rg.TrainingError, match=r"diverges or cycles.*proximal_gradient") as caught:

@@ -71,10 +71,12 @@ def test_a_fitted_expectation_is_not_lured_by_luck_and_respects_termination():
     np.testing.assert_array_equal(run.history["env_steps"], 256 * np.arange(1, 21))
 
 
+@pytest.mark.slow
 def test_the_defaults_solve_cartpole():
     problem = rg.episodes("CartPole-v1", nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(2)]))
-    run = trained(problem, qreps.sampled(problem), 80, until=lambda metrics: metrics["reward"] >= 475)
-    assert run.status == rg.Status.STOPPED
+    method, keys = qreps.sampled(problem), jax.random.split(jax.random.key(0), 4)
+    runs = [rg.train(method, problem.init(key), key, 80, until=lambda m: m["reward"] >= 475) for key in keys]
+    assert sum(run.status == rg.Status.STOPPED for run in runs) >= 3
 
 
 def test_the_state_keeps_its_shapes_so_every_round_costs_the_same(float64):
