@@ -1,13 +1,13 @@
 """The dual function and the duality gap."""
 
-import functools
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from regrew.constraints.minimization import MAX_ITERATIONS, minimize, stopping
+from regrew.constraints.metric import Metric, metric_of
+from regrew.constraints.minimization import MAX_ITERATIONS, solution_of, stopping
 from regrew.constraints.newton import Merit
 from regrew.constraints.program import Function, Program, program_of, ravel
 from regrew.constraints.status import Status
@@ -66,12 +66,14 @@ def dual_function(
     x0 = as_params(x0)
     program = program_of(f, x0, inequality, equality, regularizer)
     multipliers = program.join(inequality_multipliers, equality_multipliers)
-    return _dual(program, x0, multipliers, penalty, *stopping(program, tolerance, max_iterations))
+    metric = metric_of(regularizer, x0)
+    return _dual(program, metric, x0, multipliers, penalty, *stopping(program, tolerance, max_iterations))
 
 
-@functools.partial(jax.jit, static_argnames="max_iterations")
+@jax.jit
 def _dual(
     program: Program,
+    metric: Metric | None,
     x0: Params,
     multipliers: Array,
     penalty: Scalar | None,
@@ -85,7 +87,10 @@ def _dual(
         return value + Merit(program, multipliers, penalty).penalty(constraints)
 
     regularizer = SimpleNamespace(prox=program.prox, value=program.regularization) if program.regularized else None
-    found = minimize(lagrangian, ravel(x0), regularizer=regularizer, tolerance=tolerance, max_iterations=max_iterations)
+    start = ravel(x0)
+    found = solution_of(
+        program_of(lagrangian, start, None, None, regularizer), metric, start, tolerance, max_iterations
+    )
     value = jnp.where(found.status == Status.UNBOUNDED, -jnp.inf, found.value)
     return Dual(value, program.point(found.x), found.success, found.status)
 

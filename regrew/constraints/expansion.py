@@ -4,39 +4,44 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from regrew.constraints.linear import Operator, dot
-from regrew.constraints.program import Program
+from regrew.constraints.scaled import Scaled
 from regrew.core.types import Array
 
 DENSE_UP_TO = 32
+SEED = 0x5EED  # not 0, which may have drawn the user's data
 _PROBES = 4
 
 
 class Expansion(NamedTuple):
-    """Derivatives at x, with J the constraints' Jacobian and H the Hessian of L = f + y·c."""
+    """Derivatives at x, with J the constraints' Jacobian and H the Hessian of L = f + y·c.
+
+    The norms are 2-norms, and in a large program they are estimates.
+    """
 
     x: Array
     value: Array  # f
+    regularization: Array  # G
     constraints: Array  # c
     gradient: Array  # ∇f
     jacobian: Operator
     transposed_jacobian: Operator
     hessian: Operator
-    slopes: Array  # the 2-norm of each row of J
-    curvature: Array  # the largest 2-norm of a row of H
+    column_norms: Operator  # w ↦ the norm of each column of diag(w) J
+    derivatives: Array | None  # Jᵀ beside H, if the program is small
+    slopes: Array  # the norm of each row of J
+    curvatures: Array  # the norm of each row of H
+    constraint_reach: Array  # the same for J diag(x): how a relative error in x shows in c
+    gradient_reach: Array  # and for H diag(x): how it shows in ∇L
+
+    @property
+    def curvature(self) -> Array:
+        return jnp.max(self.curvatures)
 
 
-def probes_like(x: Array) -> Array:
-    """Returns rows u with Σ uuᵀ = I: exactly for a small x, on average for a large one."""
-    if x.size <= DENSE_UP_TO:
-        return jnp.eye(x.size, dtype=x.dtype)
-    # Sizes near 1 measure a bound's slope well; unequal ones keep xᵢ − xⱼ from measuring 0.
-    noise = jax.random.uniform(jax.random.key(0), (_PROBES, x.size), x.dtype, -0.8, 0.8)
-    return (noise + jnp.copysign(0.6, noise)) / _PROBES**0.5
-
-
-def expand(program: Program, x: Array, multipliers: Array, probes: Array) -> Expansion:
+def expand(program: Scaled, x: Array, multipliers: Array) -> Expansion:
     def first_order(x: Array) -> tuple[tuple[Array, Array], tuple]:
         (value, constraints), pull = jax.vjp(program.evaluate, x)
         one = jnp.ones_like(value)
@@ -44,11 +49,32 @@ def expand(program: Program, x: Array, multipliers: Array, probes: Array) -> Exp
         return (constraints, pull((one, multipliers))[0]), (value, gradient)
 
     (constraints, _), push, (value, gradient) = jax.linearize(first_order, x, has_aux=True)
-    columns, rows = jax.vmap(push)(probes)  # (probes, constraints), (probes, variables)
     if x.size <= DENSE_UP_TO:
+        columns, rows = jax.vmap(push)(jnp.eye(x.size, dtype=x.dtype))  # Jᵀ and H
         products = (lambda v: dot(columns.T, v), lambda y: dot(columns, y), lambda v: dot(rows, v))
+        products += (lambda weights: _norms((columns * weights).T), jnp.hstack([columns, rows]))
+        samples = columns, rows, columns * x[:, None], rows * x[:, None]
     else:
         pull = jax.linear_transpose(lambda v: push(v)[0], x)
         products = (lambda v: push(v)[0], lambda y: pull(y)[0], lambda v: push(v)[1])
-    slopes, curvature = jnp.linalg.norm(columns, axis=0), jnp.max(jnp.linalg.norm(rows, axis=0))
-    return Expansion(x, value, constraints, gradient, *products, slopes, curvature)
+        mixes, probes = _probes(constraints), _probes(x)
+        products += (lambda weights: _norms(jax.vmap(pull)(mixes * weights)[0]), None)
+        columns, rows = jax.vmap(push)(jnp.concatenate([probes, probes * x]))
+        samples = columns[:_PROBES], rows[:_PROBES], columns[_PROBES:], rows[_PROBES:]
+    return Expansion(x, value, program.regularization(x), constraints, gradient, *products, *map(_norms, samples))
+
+
+def _probes(like: Array) -> Array:
+    """Returns a few rows u with Σ uuᵀ = I: exactly on the diagonal, and off it on average."""
+    if like.size <= _PROBES:
+        return jnp.eye(like.size, dtype=like.dtype)
+    # Unequal sizes keep xᵢ − xⱼ from measuring 0.
+    noise = np.random.default_rng(SEED).normal(size=(_PROBES, like.size))
+    return jnp.asarray(noise / np.linalg.norm(noise, axis=0), like.dtype)
+
+
+def _norms(table: Array) -> Array:
+    """Returns the 2-norm of each column, without the overflow or underflow of its squares."""
+    top = jnp.max(jnp.abs(table), axis=0, initial=0)
+    top = jnp.where((top > 0) & (top < jnp.inf), top, 1)
+    return top * jnp.linalg.norm(table / top, axis=0)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from regrew.constraints import implicit
+from regrew.constraints.metric import Metric, metric_of
 from regrew.constraints.optimality import KKT
 from regrew.constraints.program import Function, Program, program_of, ravel
 from regrew.constraints.status import Status
@@ -81,7 +82,7 @@ def minimize(
     """
     x0 = as_params(x0)
     program = program_of(f, x0, inequality, equality, regularizer)
-    return _minimize(program, x0, *stopping(program, tolerance, max_iterations))
+    return solution_of(program, metric_of(regularizer, x0), x0, *stopping(program, tolerance, max_iterations))
 
 
 def stopping(program: Program, tolerance: Scalar | None, max_iterations: int) -> tuple[Scalar, int]:
@@ -94,16 +95,21 @@ def stopping(program: Program, tolerance: Scalar | None, max_iterations: int) ->
 
 
 @jax.jit
-def _minimize(program: Program, x0: Params, tolerance: Array, max_iterations: Array) -> Solution:
+def solution_of(
+    program: Program, metric: Metric | None, x0: Params, tolerance: Array, max_iterations: Array
+) -> Solution:
+    """Runs the solver on a traced program, and returns its results in the user's units and shapes."""
     start = ravel(x0)
-    outcome = implicit.solve(program, start, tolerance.astype(start.dtype), max_iterations)
+    outcome = implicit.solve(program, metric, start, tolerance.astype(start.dtype), max_iterations)
+    units = outcome.units
+    x, multipliers = outcome.x * units.variables, outcome.multipliers * units.objective / units.constraints
     return Solution(
-        program.point(outcome.x),
-        program.evaluate(outcome.x)[0] + program.regularization(outcome.x),
+        program.point(x),
+        program.evaluate(x)[0] + program.regularization(x),
         outcome.status == Status.SUCCESS,
         outcome.status,
         outcome.kkt,
-        *program.split(outcome.multipliers),
+        *program.split(multipliers),
         tolerance=outcome.tolerance,
         iterations=outcome.iterations,
         hessian_products=outcome.products,

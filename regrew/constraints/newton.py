@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from regrew.constraints.expansion import DENSE_UP_TO, Expansion
 from regrew.constraints.linear import Operator, dot, truncated_cg
-from regrew.constraints.optimality import length, subgradient
-from regrew.constraints.program import Program
+from regrew.constraints.optimality import subgradient
+from regrew.constraints.scaled import Scaled
 from regrew.core.types import Array, Scalar
 from regrew.prox.solvers import largest
 
@@ -20,7 +20,7 @@ _TRIALS = 30
 
 
 class Merit(NamedTuple):
-    program: Program
+    program: Scaled
     anchors: Array
     penalties: Scalar
 
@@ -34,11 +34,19 @@ class Merit(NamedTuple):
         felt = jnp.maximum(constraints, floor)
         return dot(felt, self.anchors + self.penalties * felt / 2)
 
+    def noise(self, at: Expansion) -> Array:
+        """Returns the merit's rounding error."""
+        weights = jnp.abs(self.multipliers(at.constraints))
+        moving_parts = dot(jnp.abs(at.gradient), jnp.abs(at.x)) + dot(weights, at.constraint_reach)
+        terms = jnp.abs(at.value) + jnp.abs(at.regularization) + jnp.abs(self.penalty(at.constraints))
+        return 4 * self.program.epsilon * (2 * terms + moving_parts)
+
 
 class Step(NamedTuple):
     x: Array
     constraints: Array  # c at the new point
     multipliers: Array
+    planned: Array  # the length of the whole step
     radius: Array  # for the next step
     blocked: Array  # every point tried was NaN
     products: Array  # with the Hessian
@@ -63,10 +71,7 @@ def newton_step(merit: Merit, at: Expansion, radius: Array, accuracy: Array) -> 
         way, interior, products = _solve(hessian, -gradient, radius, accuracy)
         prox_step, planned = 0.0, way
 
-    regularization = program.regularization(x)
-    before = at.value + regularization + merit.penalty(at.constraints)
-    moving_parts = (largest(at.gradient) + dot(jnp.abs(estimate), at.slopes)) * jnp.linalg.norm(x)
-    noise = 4 * program.epsilon * (jnp.abs(at.value) + jnp.abs(regularization) + jnp.abs(before) + moving_parts)
+    before, noise = at.value + at.regularization + merit.penalty(at.constraints), merit.noise(at)
 
     def attempt(trial: _Trial) -> _Trial:
         fraction = trial.fraction / 2
@@ -74,8 +79,10 @@ def newton_step(merit: Merit, at: Expansion, radius: Array, accuracy: Array) -> 
         value, constraints = program.evaluate(point)
         extra = program.regularization(point)
         change = value + extra + merit.penalty(constraints) - before
-        slope = dot(gradient, point - x) + extra - regularization
+        slope = dot(gradient, point - x) + extra - at.regularization
         accepted = change <= 1e-4 * jnp.minimum(slope, 0) + noise
+        # Rounding inside the functions can exceed the estimate, and must not stop the last Newton steps.
+        accepted |= interior & (fraction == 1) & (jnp.maximum(change, -slope) <= program.epsilon ** (2 / 3))
         return _Trial(fraction, point, constraints, change, accepted)
 
     zero = jnp.zeros_like(before)
@@ -86,16 +93,18 @@ def newton_step(merit: Merit, at: Expansion, radius: Array, accuracy: Array) -> 
 
     # After a whole Newton step the linearized constraints give better multipliers than the true ones,
     # whose second-order terms and rounding the penalty would magnify.
-    as_planned = largest(point - x - planned) <= 0.1 * largest(planned) + 8 * program.epsilon * largest(x)
+    as_planned = jnp.all(jnp.abs(point - x - planned) <= 0.1 * largest(planned) + 8 * program.epsilon * jnp.abs(x))
     whole = interior & (trial.fraction == 1) & as_planned
     multipliers = merit.multipliers(jnp.where(whole, at.constraints + at.jacobian(planned), constraints))
 
     taken = trial.fraction * largest(planned)
-    radius = jnp.where(trial.fraction == 1, jnp.maximum(radius, 4 * taken), jnp.maximum(2 * taken, radius / 3))
+    radius = jnp.where(
+        trial.fraction == 1, jnp.maximum(radius, 3 * taken), jnp.clip(radius / 3, 2 * taken, 1e3 * taken)
+    )
     # A step that the prox bent, and that passed only within rounding, may be one of a cycle.
     radius = jnp.where(~as_planned & (trial.change > 0), taken / 2, radius)
-    radius = jnp.maximum(radius, program.epsilon * length(x))
-    return Step(point, constraints, multipliers, radius, jnp.isnan(trial.change), products)
+    radius = jnp.maximum(radius, program.epsilon * largest(x) + jnp.finfo(x.dtype).tiny ** 0.5)
+    return Step(point, constraints, multipliers, largest(planned), radius, jnp.isnan(trial.change), products)
 
 
 class _Trial(NamedTuple):
@@ -107,7 +116,7 @@ class _Trial(NamedTuple):
 
 
 def _proximal_direction(
-    program: Program,
+    program: Scaled,
     x: Array,
     gradient: Array,
     hessian: Operator,
@@ -124,7 +133,7 @@ def _proximal_direction(
     # lands on the same point, and holds a coordinate at a kink that the Newton step would cross.
     short = 1 / jnp.maximum(bound, program.epsilon**2)
     pull = subgradient(program, x - short * gradient, short)
-    step = short * jnp.clip(length(x) / (short * largest(pull)), 1, 100)
+    step = short * jnp.clip(1 / (short * largest(pull)), 1, 100)
     z = x - short * (gradient + pull) + step * pull
     base, jacobian = jax.linearize(lambda z: program.prox(z, step), z)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.constraints.program import Function, Program, program_of, ravel
+from regrew.constraints.scaled import Scaled
 from regrew.core import checks
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree
@@ -84,7 +85,7 @@ def residuals(program: Program, x: Array, constraints: Array, multipliers: Array
     )
 
 
-def subgradient(program: Program, z: Array, step: Scalar) -> Array:
+def subgradient(program: Program | Scaled, z: Array, step: Scalar) -> Array:
     """Returns (z − prox_{sG}(z)) / s, which lies in ∂G at that prox."""
     return (z - program.prox(z, step)) / step
 
