@@ -1,6 +1,6 @@
 """Constrained minimization against SciPy and Cooper, and what a cost limit adds to an estimator.
 
-`hock_schittkowski` and `safe_policy` count failures; the other parts measure time. Peers get exact
+The `hs_` parts and `safe_policy` count failures; the other parts measure time. Peers get exact
 derivatives, compiled where they take functions, and all that is compared with SciPy runs in float64.
 """
 
@@ -30,11 +30,16 @@ def compiled(function):
     return lambda *args: np.asarray(jitted(*args))
 
 
-def slsqp(f, inequality, equality, bounds, tolerance):
-    """Returns `solve(x0, *args)`. The functions take `(x, *args)` and compile once."""
+@functools.cache
+def for_scipy(f, inequality, equality):
     kinds = {"ineq": inequality and (lambda *args: -inequality(*args)), "eq": equality}
     limits = [{"type": k, "fun": compiled(c), "jac": compiled(jax.jacobian(c))} for k, c in kinds.items() if c]
-    value, gradient = compiled(f), compiled(jax.grad(f))
+    return compiled(f), compiled(jax.grad(f)), limits
+
+
+def slsqp(f, inequality, equality, bounds, tolerance):
+    """Returns `solve(x0, *args)`. The functions take `(x, *args)` and compile once."""
+    value, gradient, limits = for_scipy(f, inequality, equality)
     options = {
         "bounds": bounds and scipy.optimize.Bounds(*bounds),
         "options": {"ftol": tolerance, "maxiter": 1000},
@@ -241,36 +246,73 @@ def sif2jax_problems(numbers):
             yield number, getattr(importlib.import_module(".".join(parts)), f"HS{number}")()
 
 
-def solved_by(problem):
-    """Says which solvers succeed at a feasible point with the recorded value, and with the better value."""
+def is_local_minimum(f, g, h, bounds, x):
+    """Judges by SLSQP from random starts in a small box around x: none may end at a feasible, lower point."""
+    reach, rng = 1e-2 * np.maximum(np.abs(x), 0.1), np.random.default_rng(0)
+    low, high = bounds or (-np.inf, np.inf)
+    low, high = np.maximum(low, x - reach), np.minimum(high, x + reach)
+    solve, violation = slsqp(f, g, h, (low, high), 1e-12), largest_violation(g, h)
+    if violation(x) > 1e-6:
+        return False
+    least = float(f(x)) - 1e-6 * max(1, abs(float(f(x))))
+    ends = (solve(rng.uniform(low, high)) for _ in range(8))
+    return not any(end.fun < least and violation(end.x) <= max(violation(x), 1e-10) for end in ends)
+
+
+def largest_violation(g, h):
+    return lambda x: max(np.max(g(x), initial=0) if g else 0, np.max(np.abs(h(x)), initial=0) if h else 0)
+
+
+def attempts(problem):
+    """Returns the recorded value, each solver's value or ∞ if it failed, and whether its success was false."""
     level, above = problem.constraint(problem.y0) if hasattr(problem, "constraint") else (None, None)
-    h = None if level is None else lambda x: ravel_pytree(problem.constraint(x)[0])[0]
-    g = None if above is None else lambda x: -ravel_pytree(problem.constraint(x)[1])[0]
-    f, bounds = lambda x: problem.objective(x, problem.args), problem.bounds
+    h = None if level is None else jax.jit(lambda x: ravel_pytree(problem.constraint(x)[0])[0])
+    g = None if above is None else jax.jit(lambda x: -ravel_pytree(problem.constraint(x)[1])[0])
+    f, bounds = jax.jit(lambda x: problem.objective(x, problem.args)), problem.bounds
     ours = minimize(f, problem.y0, inequality=g, equality=h, regularizer=bounds and rg.prox.box(*bounds))
     theirs = slsqp(f, g, h, bounds, 1e-9)(np.asarray(problem.y0, float))
-    values = [
-        float(f(result.x))
-        if result.success and kkt(f, result.x, inequality=g, equality=h).feasibility < 1e-6
-        else math.inf
-        for result in (ours, theirs)
-    ]
-
-    def within(target):
-        return [value < math.inf and value <= target + 1e-5 * max(1, abs(target)) for value in values]
-
-    return within(float(problem.expected_objective_value)), within(min(values))
+    ends = [(bool(result.success), np.asarray(result.x)) for result in (ours, theirs)]
+    values = [float(f(x)) if success and largest_violation(g, h)(x) < 1e-6 else math.inf for success, x in ends]
+    false = [success and not is_local_minimum(f, g, h, bounds, x) for success, x in ends]
+    recorded = problem.expected_objective_value
+    return math.nan if recorded is None else float(recorded), values, false
 
 
-def hock_schittkowski():
-    """Problems 30 to 64 from their standard starts, as sif2jax states them."""
+def hock_schittkowski(numbers):
+    """Problems from their standard starts, as sif2jax states them."""
+    results = {}
     with jax.enable_x64():
-        numbers = harness.sized(smoke=[35], cpu=range(30, 65))
-        results = {number: solved_by(problem) for number, problem in sif2jax_problems(numbers)}
-    for kind, target in enumerate(["the recorded value", "the better solver's value"]):
-        ours, theirs = ([n for n, result in results.items() if not result[kind][side]] for side in (0, 1))
-        work = f"{len(results)} problems, to {target}"
-        yield harness.row(work, "SLSQP", len(ours), len(theirs), "failures", missed=ours, **{"peer missed": theirs})
+        for number, problem in sif2jax_problems(harness.sized(smoke=[35], cpu=numbers)):
+            results[number] = attempts(problem)
+            print(f"HS{number}: {results[number]}", flush=True)
+
+    def misses(value, target):
+        return not math.isnan(target) and not (value < math.inf and value <= target + 1e-5 * max(1, abs(target)))
+
+    failures = {
+        "misses of the recorded value": lambda recorded, values, _, side: misses(values[side], recorded),
+        "misses of the better solver's value": lambda _, values, __, side: misses(values[side], min(values)),
+        "false successes": lambda _, __, false, side: false[side],
+    }
+    for name, failed in failures.items():
+        ours, theirs = ([n for n, result in results.items() if failed(*result, side)] for side in (0, 1))
+        work = f"{len(results)} problems, {name}"
+        yield harness.row(work, "SLSQP", len(ours), len(theirs), "failures", failed=ours, **{"peer failed": theirs})
+
+
+def hs_developed():
+    """Problems 30 to 64, on which the method was developed."""
+    yield from hock_schittkowski(range(30, 65))
+
+
+def hs_tuned():
+    """The other even-numbered problems, on which its scaling was tuned."""
+    yield from hock_schittkowski([number for number in range(2, 120, 2) if not 30 <= number <= 64])
+
+
+def hs_held_out():
+    """The other odd-numbered problems."""
+    yield from hock_schittkowski([number for number in range(1, 120, 2) if not 30 <= number <= 64])
 
 
 def safe_policy():
@@ -311,4 +353,4 @@ def safe_policy():
 
 
 if __name__ == "__main__":
-    harness.run(small, large, overhead, hock_schittkowski, safe_policy)
+    harness.run(small, large, overhead, hs_developed, hs_tuned, hs_held_out, safe_policy)

@@ -9,7 +9,6 @@ from regrew.constraints.convergence import Progress, progress
 from regrew.constraints.expansion import Expansion, expand
 from regrew.constraints.linear import dot
 from regrew.constraints.newton import Merit, newton_step
-from regrew.constraints.optimality import KKT
 from regrew.constraints.scaled import Scaled
 from regrew.constraints.scaling import READY, Scaling, rescaled
 from regrew.constraints.status import Status
@@ -18,7 +17,10 @@ from regrew.core.types import Array, Scalar
 from regrew.prox.solvers import largest
 
 # Statuses that the user never sees.
-RUNNING, SINGULAR, RETURNED, TOO_FAR = -1, -2, -3, -4
+RUNNING = -1
+SINGULAR = -2  # the derivatives at the start give no direction
+RETURNED = -3  # a perturbation led to nothing lower
+TOO_FAR = -4  # a perturbation was too long to tell
 
 _FAR = 1e12  # times the first span
 _PATIENCE = 12  # iterations without progress at the rounding floor; one with a short step counts 4
@@ -32,32 +34,37 @@ class State(NamedTuple):
     multipliers: Array
     scaling: Scaling
     status: Array
-    kkt: KKT
-    tolerance: KKT
+    report: Array  # as in `Progress`
     iterations: Array
     products: Array
-    anchors: Array
+    anchors: Array  # the multipliers in the merit
     penalty: Array
-    radius: Array
+    radius: Array  # of the trust region
     violation: Array  # when the anchors last moved
     horizon: Array  # in the user's units: a variable that goes further is taken to go without end
     least_error: Array
     resting: Array  # iterations in a row at the rounding floor
-    merit: Array  # f + G + y·c
+    merit: Array  # f + G + y·c, with y the multipliers
     noise: Array  # the merit's rounding error
     imbalance: Array
     gradient: Array  # of the Lagrangian
     curvature: Array
     moved: Array  # the last step's length
-    probed: Array  # steps since a perturbation, or −1 once they have led to a lower point
+    probed: Array  # steps since a perturbation; −1 if there was none, or once they have led to a lower point
 
 
 def first_state(scaling: Scaling) -> State:
     x, zeros = scaling.start / scaling.units.variables, jnp.zeros_like(scaling.units.constraints)
     zero, count = jnp.zeros((), x.dtype), jnp.int32(0)
-    blank, endless = KKT(zero, zero, zero, zero), zero + jnp.inf
+    endless = zero + jnp.inf
     return State(
-        *(x, zeros, scaling, jnp.int32(RUNNING), blank, blank, count, count),
+        x=x,
+        multipliers=zeros,
+        scaling=scaling,
+        status=jnp.int32(RUNNING),
+        report=jnp.zeros((2, 4), x.dtype),
+        iterations=count,
+        products=count,
         anchors=zeros,
         penalty=zero + 16,
         radius=zero + 0.25,
@@ -161,8 +168,7 @@ def _judged(program: Scaled, state: State, at: Expansion, measured: Progress, li
         status = jnp.where(condition, jnp.int32(verdict), status)
     return state._replace(
         status=status,
-        kkt=measured.kkt,
-        tolerance=measured.tolerance,
+        report=measured.report,
         horizon=horizon,
         least_error=jnp.where(measured.error <= 1, jnp.minimum(state.least_error, measured.error), jnp.inf),
         resting=resting,

@@ -18,7 +18,7 @@ _PROBES = 4
 class Expansion(NamedTuple):
     """Derivatives at x, with J the constraints' Jacobian and H the Hessian of L = f + y·c.
 
-    The norms are 2-norms, and in a large program they are estimates.
+    A small program has 1-norms. A large one has random estimates, which are nearer to 2-norms.
     """
 
     x: Array
@@ -65,16 +65,14 @@ def expand(program: Scaled, x: Array, multipliers: Array) -> Expansion:
 
 
 def _probes(like: Array) -> Array:
-    """Returns a few rows u with Σ uuᵀ = I: exactly on the diagonal, and off it on average."""
+    """Returns a few rows whose products with a matrix show the size of each of its rows."""
     if like.size <= _PROBES:
         return jnp.eye(like.size, dtype=like.dtype)
     # Unequal sizes keep xᵢ − xⱼ from measuring 0.
     noise = np.random.default_rng(SEED).normal(size=(_PROBES, like.size))
-    return jnp.asarray(noise / np.linalg.norm(noise, axis=0), like.dtype)
+    return jnp.asarray(noise / np.abs(noise).sum(0), like.dtype)
 
 
 def _norms(table: Array) -> Array:
-    """Returns the 2-norm of each column, without the overflow or underflow of its squares."""
-    top = jnp.max(jnp.abs(table), axis=0, initial=0)
-    top = jnp.where((top > 0) & (top < jnp.inf), top, 1)
-    return top * jnp.linalg.norm(table / top, axis=0)
+    """Returns the 1-norm of each column, which has no squares to overflow."""
+    return jnp.abs(table).sum(0)

@@ -34,59 +34,73 @@ def first_scaling(x: Array, widths: Array, value: Array, constraints: Array) -> 
 
 
 def rescaled(scaling: Scaling, program: Scaled, at: Expansion) -> Scaling:
-    """Returns the scaling for the next iteration, given the derivatives in the present one."""
-    units, measuring, settled = scaling.units, scaling.round < _MEASURING, scaling.round >= _SETTLED
-    ready = scaling.round == READY
-    size, travel = jnp.abs(at.x), jnp.abs(at.x - scaling.start / units.variables)
-    change = jnp.maximum(largest(at.gradient), jnp.abs(at.regularization) / at.x.size)
+    """Returns the scaling for the next iteration, given the derivatives in the present one.
+
+    The first rounds measure the spans and the next ones balance the units. After that both follow the steps.
+    """
+    units, size = scaling.units, jnp.abs(at.x)
+    measuring, settled, ready = scaling.round < _MEASURING, scaling.round >= _SETTLED, scaling.round == READY
+    spans = program.tie(jnp.where(measuring, _first_spans(scaling, program, at), _later_spans(scaling, at)))
+    trusted = (spans > 0) & (settled | (spans == size))
+
+    change = jnp.maximum(largest(at.gradient), jnp.abs(at.regularization) / size.size)
     objective = _or(jnp.maximum(change, at.curvature), 1)
-    slopes = _or(at.slopes, 1)
-
-    # A start's size is its span, unless a Newton step disagrees: a start may be near 0, or far from its own origin.
-    typical, longest = _newton_distances(program, at)
-    plausible = (typical <= _LEEWAY**2 * size) & (size <= _LEEWAY * longest)
-    measured = jnp.where(plausible | jnp.all(typical == 0), size, typical)
-    widths = _or(scaling.widths / units.variables, jnp.inf)
-    measured = jnp.where(_LEEWAY * widths < size, jnp.minimum(measured, widths), measured)
-    # From then on the distances moved correct the spans.
-    spans = scaling.spans / units.variables
-    used = _or(largest(_or(travel / spans, 0)), 1)
-    used = jnp.where((travel > 0) & (4 * _LEEWAY * travel < size), travel / spans, used)
-    moved = jnp.where(spans > 0, jnp.maximum(spans * jnp.clip(_LEEWAY * used, 1 / 16, 1), travel), largest(travel))
-    spans = program.tie(jnp.where(measuring, measured, moved))
-
-    influence = jnp.maximum(jnp.abs(at.gradient), at.curvatures) / objective
-    # A constraint takes its unit from its variables, so it would keep an arbitrary unit of theirs as it is.
-    influence = jnp.maximum(influence, at.column_norms(1 / slopes) * ((spans > 0) | (at.curvatures == 0)))
-    balanced = _or(program.tie(influence), 1) ** -0.5
-    capped = (spans > 0) & (settled | (spans == size))
-    high = jnp.where(capped, _LEEWAY * jnp.maximum(spans, program.tie(size)), jnp.inf)
-    low = jnp.where(capped, program.tie(jnp.minimum(spans, size)) / _LEEWAY, 0)
-    wanted = jnp.where(jnp.any(spans > 0), spans, 1) / jnp.minimum(balanced, high)
-    balanced = jnp.clip(balanced * _or(_geometric_mean(wanted), 1), low, high)
-
-    # Derivatives that overflow at a start of 0 call for a shorter unit.
-    overflow = jnp.isinf(at.curvatures) & (size == 0)
-    variables = jnp.where(measuring, _or(spans, program.tie(jnp.where(overflow, program.epsilon**2, 1))), balanced)
     # The curvature grows with the multipliers, which must not feed back into their unit.
     running = jnp.maximum(jnp.maximum(change, jnp.minimum(at.curvature, 1)), jnp.where(change > 0, 1 / 4, 1))
     constraints = _or(jnp.maximum(at.slopes, 0.1 * jnp.abs(at.constraints)), 1)
+    # Derivatives that overflow at a start of 0 call for a shorter unit.
+    guess = program.tie(jnp.where(jnp.isinf(at.curvatures) & (size == 0), program.epsilon**2, 1))
+    variables = jnp.where(measuring, _or(spans, guess), _balanced(program, at, objective, spans, trusted))
     factors = Units(
         jnp.maximum(variables, program.tie(_LEEWAY * program.epsilon * size)),
         jnp.where(ready, running, objective),
         jnp.where(ready, jnp.maximum(constraints, 1 / 4), constraints),
     )
-    new = Units(*map(_moved, units, factors))
+    together = _multiplied(jnp.hstack(units), jnp.hstack(factors))
+    new = Units(together[: size.size], together[size.size], together[size.size + 1 :])
 
-    steady = jnp.all(new.variables == units.variables)
-    steady &= measuring | ((new.objective == units.objective) & jnp.all(new.constraints == units.constraints))
+    steady = jnp.all((together == jnp.hstack(units)) | (measuring & (jnp.arange(together.size) >= size.size)))
     following = jnp.where(steady, jnp.where(measuring, _MEASURING, READY), jnp.minimum(scaling.round + 1, READY))
     # The functions' units follow the variables' a round late, so a jump calls for a round without a step.
     jumped = largest(jnp.log(new.variables / units.variables)) > jnp.log(_LEEWAY)
     following = jnp.where(ready & jumped, _SETTLED, following)
     settling = ~settled & (following >= _SETTLED) & jnp.any(spans > 0)
-    spans = jnp.where(settling & ~capped, new.variables, spans * units.variables)
+    spans = jnp.where(settling & ~trusted, new.variables, spans * units.variables)
     return scaling._replace(units=new, spans=spans, round=following)
+
+
+def _first_spans(scaling: Scaling, program: Scaled, at: Expansion) -> Array:
+    """Returns the start's sizes, unless the program disagrees: a start may be near 0, or far from its own origin."""
+    size, (typical, longest) = jnp.abs(at.x), _newton_distances(program, at)
+    plausible = (typical <= _LEEWAY**2 * size) & (size <= _LEEWAY * longest)
+    spans = jnp.where(plausible | jnp.all(typical == 0), size, typical)
+    widths = _or(scaling.widths / scaling.units.variables, jnp.inf)
+    return jnp.where(_LEEWAY * widths < size, jnp.minimum(spans, widths), spans)
+
+
+def _later_spans(scaling: Scaling, at: Expansion) -> Array:
+    """Corrects the spans by the distances moved.
+
+    They shrink together, but for a variable that is far from its origin or has come back from far away.
+    """
+    spans, start = scaling.spans / scaling.units.variables, scaling.start / scaling.units.variables
+    travel = jnp.abs(at.x - start)
+    used = _or(largest(_or(travel / spans, 0)), 1)
+    extent = jnp.maximum(jnp.abs(at.x), spans * ((start != 0) | (2 * at.curvatures > at.curvature)))
+    used = jnp.where((travel > 0) & (4 * _LEEWAY * travel < extent), travel / spans, used)
+    return jnp.where(spans > 0, jnp.maximum(spans * jnp.clip(_LEEWAY * used, 1 / 16, 1), travel), largest(travel))
+
+
+def _balanced(program: Scaled, at: Expansion, objective: Array, spans: Array, trusted: Array) -> Array:
+    """Returns factors for the variables' units that even out their influence, and match the spans on average."""
+    size, influence = jnp.abs(at.x), jnp.maximum(jnp.abs(at.gradient), at.curvatures) / objective
+    # A constraint takes its unit from its variables, so it would keep an arbitrary unit of theirs as it is.
+    on_constraints = at.column_norms(1 / _or(at.slopes, 1)) * ((spans > 0) | (at.curvatures == 0))
+    factors = _or(program.tie(jnp.maximum(influence, on_constraints)), 1) ** -0.5
+    high = jnp.where(trusted, _LEEWAY * jnp.maximum(spans, program.tie(size)), jnp.inf)
+    low = jnp.where(trusted, program.tie(jnp.minimum(spans, size)) / _LEEWAY, 0)
+    wanted = jnp.where(jnp.any(spans > 0), spans, 1) / jnp.minimum(factors, high)
+    return jnp.clip(factors * _or(_geometric_mean(wanted), 1), low, high)
 
 
 def _newton_distances(program: Scaled, at: Expansion) -> tuple[Array, Array]:
@@ -114,7 +128,7 @@ def _geometric_mean(values: Array) -> Array:
     return jnp.exp(jnp.mean(jnp.log(values), axis=-1, where=values > 0))
 
 
-def _moved(unit: Array, factor: Array) -> Array:
+def _multiplied(unit: Array, factor: Array) -> Array:
     """Multiplies a unit by about `factor`. Small factors are ignored, so that the units come to rest."""
     factor = _or(factor, 1)
     return jnp.where((factor > 1 / 3) & (factor < 3), unit, _power_of_two(unit * factor))

@@ -56,17 +56,16 @@ def solve(program: Program, metric: Metric | None, x0: Array, tolerance: Scalar,
         worth = end.scaling.units.objective / best.scaling.units.objective
         lower = (best.status != Status.SUCCESS) | ((end.merit + end.noise) * worth < best.merit - best.noise)
         replaced = ~probing & (lower | ~found)
-        # A perturbation may leave the functions' domain.
         shrink = probing & (end.status == TOO_FAR) & (end.probed == 0) & (search.kick > program.epsilon**4)
         survived = jnp.where(replaced, 0, search.survived + ~shrink)
         kick = jnp.where(shrink, 1e-3 * search.kick, jnp.where(replaced, _KICK, search.kick))
         best = select(replaced, end, best)
 
-        # The violation has saddles too, so a failure to become feasible gets a second chance.
+        # The violation has saddles too, so a failure to become feasible gets a second, stiffer try.
         retry = (best.status == Status.INFEASIBLE) & ~search.restarted
         restart = retry | (best.status == SINGULAR)
         around = best._replace(x=jnp.where(retry, best.scaling.start / best.scaling.units.variables, best.x))
-        x = _perturbed(scaled._replace(units=best.scaling.units), around, kick * directions[survived % len(directions)])
+        x = _perturbed(scaled._replace(units=best.scaling.units), around, directions[survived % len(directions)], kick)
         probe = best._replace(
             x=x,
             status=jnp.int32(RUNNING),
@@ -85,7 +84,7 @@ def solve(program: Program, metric: Metric | None, x0: Array, tolerance: Scalar,
         following = following._replace(status=jnp.where(going, RUNNING, best.status))
         return _Search(following, best, survived, kick, search.restarted | retry)
 
-    # A vanishing step moves the start into the regularizer's set and no further.
+    # A vanishing step moves the start into the regularizer's set and no further. Its neighbours find the bounds.
     points = x0 + jnp.array([[0], [-1], [1]], x0.dtype) * jnp.abs(x0)
     if metric is not None:
         points = jax.vmap(metric.prox, (0, None))(points, jnp.full_like(x0, jnp.finfo(x0.dtype).tiny))
@@ -95,7 +94,7 @@ def solve(program: Program, metric: Metric | None, x0: Array, tolerance: Scalar,
     search = _Search(start, start, jnp.int32(0), jnp.asarray(_KICK, x.dtype), jnp.array(False))
     search = jax.lax.while_loop(lambda search: search.start.status == RUNNING, search_on, search)
     best = search.best
-    results = best.status, best.kkt, best.tolerance, best.iterations, search.start.products
+    results = best.status, KKT(*best.report[0]), KKT(*best.report[1]), best.iterations, search.start.products
     return Outcome(best.x, best.multipliers, best.scaling.units, *results)
 
 
@@ -108,9 +107,9 @@ def _directions(program: Program, x: Array) -> Array:
     return jnp.asarray([sign * row for row in rows for sign in (1, -1)], x.dtype)
 
 
-def _perturbed(program: Scaled, state: State, offset: Array) -> Array:
-    """Moves x by the offset, or by more if rounding would swallow it. What the gradient holds at a bound stays."""
-    offset *= jnp.maximum(1, 64 * program.epsilon * jnp.abs(state.x) / _KICK)
+def _perturbed(program: Scaled, state: State, direction: Array, kick: Array) -> Array:
+    """Moves x by `kick`, or by more if rounding would swallow that. What the gradient holds at a bound stays."""
+    offset = direction * jnp.maximum(kick, 64 * program.epsilon * jnp.abs(state.x))
     if not program.regularized:
         return state.x + offset
     step = jnp.where(state.status == Status.SUCCESS, 1 / jnp.maximum(1, state.curvature), 0)

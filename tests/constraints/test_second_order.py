@@ -51,7 +51,6 @@ ESCAPES = {
     "off the axes": ({"cross": 6}, -2),
     "shallow": ({"squares": (1000, -0.2, 1000)}, -0.01),
     "under an offset": ({"squares": (1, -2, 1), "offset": 1000}, -1),
-    "inflection": ({"squares": (0, 1, 1), "cubes": (4, 0, 0)}, -27),
     "attracted to an inflection": ({"squares": (0, 1, 1), "cubes": (-4, 0, 0), "start": (-1, 1, 0)}, -27),
     "lower bound": ({"squares": (1, -2, 1), "low": NONE}, -1),
     "upper bound": ({"squares": (1, -2, 1), "high": NONE}, -1),
@@ -79,6 +78,14 @@ def test_it_goes_on_to_a_minimum(name, units, size):
     found = solve(size, units, **terms)
     assert found.success, found.message
     assert found.value == pytest.approx(least, rel=1e-3)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_inflection_is_left_on_its_falling_side(sign, size):
+    found = solve(size, squares=(0, 1, 1), cubes=(4 * sign, 0, 0))
+    assert found.success
+    assert found.x[0] == pytest.approx(-3 * sign, rel=1e-4)
 
 
 @pytest.mark.parametrize("size", SIZES)
