@@ -24,6 +24,7 @@ TOO_FAR = -4  # a perturbation was too long to tell
 
 _FAR = 1e12  # times the first span
 _PATIENCE = 12  # iterations without progress at the rounding floor; one with a short step counts 4
+_PENALTY = 16  # at first
 _PROBE_STEPS = 200
 
 
@@ -66,7 +67,7 @@ def first_state(scaling: Scaling) -> State:
         iterations=count,
         products=count,
         anchors=zeros,
-        penalty=zero + 16,
+        penalty=zero + _PENALTY,
         radius=zero + 0.25,
         violation=endless,
         horizon=jnp.full_like(x, jnp.inf),
@@ -220,6 +221,10 @@ def _advanced(program: Scaled, state: State, at: Expansion, measured: Progress) 
     """Takes a Newton step."""
     state = _anchored(state, measured)
     probing = state.probed >= 0
+    # A stiff penalty magnifies rounding, so it eases when the steps are stuck and only stationarity is missing.
+    stuck = (state.moved <= 4 * program.epsilon * jnp.maximum(1, largest(at.x))) & (measured.stationarity > 1)
+    eased = stuck & (jnp.maximum(measured.infeasibility, measured.slackness) <= 1) & ~probing
+    state = state._replace(penalty=jnp.where(eased, jnp.maximum(state.penalty / 5, _PENALTY), state.penalty))
     accuracy = jnp.where(probing, 1e-3, jnp.clip(jnp.sqrt(measured.imbalance / at.x.size**0.5), 1e-3, 0.1))
     step = newton_step(Merit(program, state.anchors, state.penalty), at, state.radius, accuracy)
 

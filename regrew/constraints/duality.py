@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from regrew.constraints.metric import Metric, metric_of
 from regrew.constraints.minimization import MAX_ITERATIONS, solution_of, stopping
-from regrew.constraints.newton import Merit
+from regrew.constraints.newton import penalty_term
 from regrew.constraints.program import Function, Program, program_of, ravel
 from regrew.constraints.status import Status
 from regrew.core import checks
@@ -55,6 +55,17 @@ def dual_function(
     With a `penalty` ρ this is the augmented dual, whose terms are (max(0, λ + ρg)² − λ²)/2ρ and νh + ρh²/2.
     It is a bound in the same sense, and a large enough ρ can close a non-convex program's gap.
 
+    Args:
+        f: The objective. It, `inequality`, `equality`, `regularizer`, `tolerance` and `max_iterations` are as
+            for `minimize`.
+        x0: Where the search starts.
+        inequality_multipliers: λ ≥ 0, shaped like `inequality(x)`. By default 0.
+        equality_multipliers: ν, shaped like `equality(x)`. By default 0.
+        penalty: ρ > 0, for the augmented dual.
+
+    Returns:
+        A `Dual`: the value, the point that attains it, and how the search ended.
+
     >>> dual = dual_function(lambda x: x**2, 0.0, inequality=lambda x: 1 - x, inequality_multipliers=1.0)
     >>> round(float(dual.value), 4)
     0.75
@@ -84,7 +95,7 @@ def _dual(
         if penalty is None:
             return program.lagrangian(x, multipliers)
         value, constraints = program.evaluate(x)
-        return value + Merit(program, multipliers, penalty).penalty(constraints)
+        return value + penalty_term(program, multipliers, penalty, constraints)
 
     regularizer = SimpleNamespace(prox=program.prox, value=program.regularization) if program.regularized else None
     start = ravel(x0)
@@ -96,11 +107,25 @@ def _dual(
 
 
 def duality_gap(f: Function, x: Params, *, regularizer: Any = None, start: Params = None, **options: Any) -> Gap:
-    """Returns f(x) + G(x) − d(λ, ν). The options are `dual_function`'s; it searches from `start`, or x.
+    """Returns f(x) + G(x) − d(λ, ν). The search for d starts at `start`, or at x.
 
     If x is feasible and d is a bound (see `dual_function`), x is within the gap of the global minimum. At
     the solution of a convex program with a strictly feasible point the gap is 0. It says nothing about an
     infeasible x, so check `kkt(...).feasibility` too.
+
+    Args:
+        f: The objective.
+        x: The point to judge.
+        regularizer: A convex G.
+        start: Where the search for d starts.
+        **options: The constraints, the multipliers and the other options of `dual_function`.
+
+    Returns:
+        A `Gap`: the gap, f(x) + G(x), and the `Dual`.
+
+    >>> found = duality_gap(lambda x: x**2, 1.0, inequality=lambda x: 1 - x, inequality_multipliers=1.0)
+    >>> round(float(found.gap), 4)
+    0.25
     """
     x = as_params(x)
     dual = dual_function(f, x if start is None else start, regularizer=regularizer, **options)

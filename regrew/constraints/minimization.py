@@ -29,8 +29,8 @@ class Solution(NamedTuple):
         inequality_multipliers: λ ≥ 0, shaped like `inequality(x)`.
         equality_multipliers: ν, shaped like `equality(x)`.
         tolerance: The bound that each residual was held to.
-        iterations: Newton steps taken.
-        hessian_products: Conjugate gradient steps taken within them.
+        iterations: Newton steps taken to reach the point.
+        hessian_products: Conjugate gradient steps taken, those of the second-order test too.
     """
 
     x: Params
@@ -63,8 +63,9 @@ def minimize(
     """Finds a local minimum of f(x) + G(x) subject to inequality(x) ≤ 0 and equality(x) = 0.
 
     The method is an augmented Lagrangian with semismooth Newton steps, and forms no matrix beyond 32
-    variables. It works under `jit` and `vmap`. The point, the value and the multipliers of a successful
-    solve are differentiable in whatever the functions and the regularizer close over.
+    variables. It scales the variables and the functions itself, and leaves a saddle or a maximum. It works under
+    `jit` and `vmap`. The point, the value and the multipliers of a successful solve are differentiable in
+    whatever the functions and the regularizer close over.
 
     Args:
         f: A twice differentiable scalar function of the point.
@@ -75,6 +76,9 @@ def minimize(
         tolerance: For the KKT residuals, relative to the program's scale: by default 1e-5 in float32 and
             1e-9 in float64. Where rounding prevents that, the floor that rounding sets is accepted.
         max_iterations: The most Newton steps to take.
+
+    Returns:
+        A `Solution`. A failure raises nothing, so check its `success`, and read its `message`.
 
     >>> solution = minimize(lambda x: x @ x, [3.0, 0.0], inequality=lambda x: 2 - x.sum())
     >>> print(solution.x.round(3), f"{solution.inequality_multipliers:.3f}", solution.success)

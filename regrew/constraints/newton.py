@@ -12,11 +12,18 @@ import jax.numpy as jnp
 from regrew.constraints.expansion import DENSE_UP_TO, Expansion
 from regrew.constraints.linear import Operator, dot, truncated_cg
 from regrew.constraints.optimality import subgradient
+from regrew.constraints.program import Program
 from regrew.constraints.scaled import Scaled
 from regrew.core.types import Array, Scalar
 from regrew.prox.solvers import largest
 
 _TRIALS = 30
+
+
+def penalty_term(program: Program | Scaled, anchors: Array, penalties: Scalar, constraints: Array) -> Array:
+    """Returns Σ (clip(λ + ρc)² − λ²) / 2ρ, factored since a difference of squares would cancel."""
+    felt = jnp.maximum(constraints, jnp.where(program.is_inequality, -anchors / penalties, -jnp.inf))
+    return dot(felt, anchors + penalties * felt / 2)
 
 
 class Merit(NamedTuple):
@@ -29,10 +36,7 @@ class Merit(NamedTuple):
         return self.program.clip(self.anchors + self.penalties * constraints)
 
     def penalty(self, constraints: Array) -> Array:
-        # Factored, since a difference of squares would cancel.
-        floor = jnp.where(self.program.is_inequality, -self.anchors / self.penalties, -jnp.inf)
-        felt = jnp.maximum(constraints, floor)
-        return dot(felt, self.anchors + self.penalties * felt / 2)
+        return penalty_term(self.program, self.anchors, self.penalties, constraints)
 
     def noise(self, at: Expansion) -> Array:
         """Returns the merit's rounding error."""

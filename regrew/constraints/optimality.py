@@ -48,8 +48,18 @@ def kkt(
     """Returns the KKT residuals of any point and multipliers. Multipliers left out are 0.
 
     The conditions are necessary at a minimum that meets a constraint qualification, and sufficient when f,
-    G and the inequalities are convex and the equalities affine. `step` is the s of `KKT.stationarity`, by
-    default max(1, ‖x‖∞) / max(1, ‖∇f‖∞). A point outside the regularizer's set is never stationary.
+    G and the inequalities are convex and the equalities affine. A point outside the regularizer's set is never
+    stationary.
+
+    Args:
+        f: The objective. It, `inequality`, `equality` and `regularizer` are as for `minimize`.
+        x: The point, a pytree.
+        inequality_multipliers: λ, shaped like `inequality(x)`.
+        equality_multipliers: ν, shaped like `equality(x)`.
+        step: The s of `KKT.stationarity`, by default max(1, ‖x‖∞) / max(1, ‖∇f‖∞).
+
+    Returns:
+        The four residuals, as a `KKT`, in the units of the functions.
 
     >>> report = kkt(lambda x: x**2, 1.0, inequality=lambda x: 1 - x, inequality_multipliers=1.5)
     >>> float(report.feasibility), float(report.stationarity)
@@ -68,7 +78,7 @@ def _kkt(program: Program, point: Params, multipliers: Array, step: Scalar | Non
     (value, constraints), pull = jax.vjp(program.evaluate, x)
     one = jnp.ones_like(value)
     if step is None:
-        step = length(x) / jnp.maximum(1, largest(pull((one, jnp.zeros_like(constraints)))[0]))
+        step = jnp.maximum(1, largest(x)) / jnp.maximum(1, largest(pull((one, jnp.zeros_like(constraints)))[0]))
     return residuals(program, x, constraints, multipliers, pull((one, multipliers))[0], step)
 
 
@@ -88,8 +98,3 @@ def residuals(program: Program, x: Array, constraints: Array, multipliers: Array
 def subgradient(program: Program | Scaled, z: Array, step: Scalar) -> Array:
     """Returns (z − prox_{sG}(z)) / s, which lies in ∂G at that prox."""
     return (z - program.prox(z, step)) / step
-
-
-def length(x: Array) -> Array:
-    """Returns what counts as a long way from x."""
-    return jnp.maximum(1, largest(x))

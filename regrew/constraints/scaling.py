@@ -6,9 +6,12 @@ Ruiz's method, and stay near the spans so that a variable on a plateau is not se
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from regrew.constraints.expansion import Expansion
+from regrew.constraints.metric import Metric
+from regrew.constraints.program import Program
 from regrew.constraints.scaled import Scaled, Units
 from regrew.core.types import Array
 from regrew.prox.solvers import largest
@@ -27,10 +30,16 @@ class Scaling(NamedTuple):
     round: Array  # `READY` while steps may be taken
 
 
-def first_scaling(x: Array, widths: Array, value: Array, constraints: Array) -> Scaling:
-    """Returns a guess under which the derivatives are unlikely to overflow."""
-    units = Units(*(_power_of_two(_or(jnp.abs(part), 1)) for part in (x, value, constraints)))
-    return Scaling(units, x, widths, jnp.abs(x), jnp.int32(0))
+def first_scaling(program: Program, metric: Metric | None, x0: Array) -> Scaling:
+    """Moves the start into the regularizer's set, and guesses units under which no derivative overflows."""
+    x, sizes, widths = x0, jnp.abs(x0), jnp.zeros_like(x0)
+    if metric is not None:
+        # A vanishing step moves a point into the set and no further. The start's neighbours find the bounds.
+        points = jnp.stack([x0, x0 - sizes, x0 + sizes])
+        x, below, above = jax.vmap(metric.prox, (0, None))(points, jnp.full_like(x0, jnp.finfo(x0.dtype).tiny))
+        sizes, widths = metric.tie(jnp.abs(x)), jnp.abs(above - below)
+    units = Units(*(_power_of_two(_or(jnp.abs(part), 1)) for part in (sizes, *program.evaluate(x))))
+    return Scaling(units, x, widths, sizes, jnp.int32(0))
 
 
 def rescaled(scaling: Scaling, program: Scaled, at: Expansion) -> Scaling:
@@ -41,7 +50,7 @@ def rescaled(scaling: Scaling, program: Scaled, at: Expansion) -> Scaling:
     units, size = scaling.units, jnp.abs(at.x)
     measuring, settled, ready = scaling.round < _MEASURING, scaling.round >= _SETTLED, scaling.round == READY
     spans = program.tie(jnp.where(measuring, _first_spans(scaling, program, at), _later_spans(scaling, at)))
-    trusted = (spans > 0) & (settled | (spans == size))
+    trusted = (spans > 0) & (settled | (spans == program.tie(size)))
 
     change = jnp.maximum(largest(at.gradient), jnp.abs(at.regularization) / size.size)
     objective = _or(jnp.maximum(change, at.curvature), 1)

@@ -84,14 +84,9 @@ def solve(program: Program, metric: Metric | None, x0: Array, tolerance: Scalar,
         following = following._replace(status=jnp.where(going, RUNNING, best.status))
         return _Search(following, best, survived, kick, search.restarted | retry)
 
-    # A vanishing step moves the start into the regularizer's set and no further. Its neighbours find the bounds.
-    points = x0 + jnp.array([[0], [-1], [1]], x0.dtype) * jnp.abs(x0)
-    if metric is not None:
-        points = jax.vmap(metric.prox, (0, None))(points, jnp.full_like(x0, jnp.finfo(x0.dtype).tiny))
-    x, below, above = points
-    scaling = first_scaling(x, jnp.abs(above - below), *program.evaluate(x))
+    scaling = first_scaling(program, metric, x0)
     scaled, start = Scaled(program, metric, scaling.units), first_state(scaling)
-    search = _Search(start, start, jnp.int32(0), jnp.asarray(_KICK, x.dtype), jnp.array(False))
+    search = _Search(start, start, jnp.int32(0), jnp.asarray(_KICK, x0.dtype), jnp.array(False))
     search = jax.lax.while_loop(lambda search: search.start.status == RUNNING, search_on, search)
     best = search.best
     results = best.status, KKT(*best.report[0]), KKT(*best.report[1]), best.iterations, search.start.products

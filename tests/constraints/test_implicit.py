@@ -29,6 +29,7 @@ def test_derivatives_match_finite_differences(float64):
     np.testing.assert_allclose(jacobian, np.transpose(differences), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_second_derivatives_in_float32_with_a_repeated_constraint():
     def value(radius):  # −√(2·radius)
         return minimize(jnp.sum, jnp.ones(2), inequality=lambda x: jnp.full(2, x @ x - radius)).value
@@ -37,6 +38,7 @@ def test_second_derivatives_in_float32_with_a_repeated_constraint():
     assert (slope, curvature) == pytest.approx((-1 / 2, 1 / 8), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_derivatives_of_a_large_program():
     rng = np.random.default_rng(0)
     target, direction = rng.normal(size=(2, 2000)).astype(np.float32)

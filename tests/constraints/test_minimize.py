@@ -90,21 +90,24 @@ def check_known_answer(number, tolerance):
     assert all(residual <= bound for residual, bound in zip(found.kkt, found.tolerance, strict=True))
 
 
-@pytest.mark.parametrize("number", HS)
+@pytest.mark.parametrize("number", [pytest.param(n, marks=[pytest.mark.slow] * (n not in (7, 71))) for n in HS])
 def test_known_points_values_and_multipliers(number):
     check_known_answer(number, 3e-4)
 
 
+@pytest.mark.slow
 def test_float64_gives_eight_digits(float64):
     check_known_answer(71, 3e-8)
 
 
+@pytest.mark.slow
 def test_a_minimum_without_multipliers_is_approached():
     f, g = lambda x: (x[0] - 2) ** 2 + x[1] ** 2, lambda x: x[1] - (1 - x[0]) ** 3
     found = minimize(f, [-2, -2], inequality=g, regularizer=prox.box(0, None))
     np.testing.assert_allclose(found.x, [1, 0], atol=0.03)  # a violation δ admits 1 + ∛δ
 
 
+@pytest.mark.slow
 def test_units_do_not_change_the_solution():
     f, start, _, expected, *_ = HS[71]
 
@@ -156,6 +159,7 @@ def test_each_ending_has_its_status(program, status, point):
         assert abs(found.x) == pytest.approx(point, rel=1e-4, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_start_where_a_norm_has_no_derivative():
     found = minimize(lambda x: -x @ jnp.array([3, 4]), [0, 0], inequality=lambda x: jnp.linalg.norm(x) - 1)
     np.testing.assert_allclose([*found.x, found.inequality_multipliers], [0.6, 0.8, 5], rtol=1e-4)

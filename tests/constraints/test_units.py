@@ -39,7 +39,7 @@ PROGRAMS = {
     "ball from its centre": (lambda x: -3 * x[0] - 4 * x[1], [0, 0], [0.6, 0.8], {"inequality": lambda x: x @ x - 1}),
     "large lasso from 0": (
         lambda x: jnp.sum((x - TARGET) ** 2) / 2,
-        np.zeros(40),
+        [0] * 40,
         np.clip(TARGET - np.clip(TARGET, -0.5, 0.5), -1, 2),
         {"bounds": (-1, 2), "strength": 0.5},
     ),
@@ -72,9 +72,10 @@ def test_a_bump_is_fitted_at_any_height(height, float64):
     np.testing.assert_allclose(np.abs(found.x), BUMP, rtol=1e-8)
 
 
-# In float32 the functions' own second derivatives overflow beyond these powers of 10.
+# Beyond 1e±9, a float32 objective in one unit may have derivatives that overflow in another.
 @pytest.mark.parametrize(("dtype", "powers", "digits"), [("float64", 20, 11), ("float32", 9, 3)])
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in PROGRAMS])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PROGRAMS)
 @settings(max_examples=60)
 @given(seed=st.integers(0, 2**32 - 1), shifted=st.booleans())
 def test_units_and_origins_do_not_change_the_solution(name, dtype, powers, digits, seed, shifted):
