@@ -65,10 +65,13 @@ def rescaled(scaling: Scaling, program: Scaled, at: Expansion) -> Scaling:
         jnp.where(ready, running, objective),
         jnp.where(ready, jnp.maximum(constraints, 1 / 4), constraints),
     )
-    together = _multiplied(jnp.hstack(units), jnp.hstack(factors))
+    old, factor = jnp.hstack(units), _or(jnp.hstack(factors), 1)
+    # Small factors are ignored, so that the units come to rest. Constraints with equal slopes start out equal.
+    is_variable = jnp.arange(old.size) < size.size
+    together = jnp.where((factor > 1 / 3) & (factor < 3) & (ready | is_variable), old, _power_of_two(old * factor))
     new = Units(together[: size.size], together[size.size], together[size.size + 1 :])
 
-    steady = jnp.all((together == jnp.hstack(units)) | (measuring & (jnp.arange(together.size) >= size.size)))
+    steady = jnp.all((together == old) | (measuring & ~is_variable))
     following = jnp.where(steady, jnp.where(measuring, _MEASURING, READY), jnp.minimum(scaling.round + 1, READY))
     # The functions' units follow the variables' a round late, so a jump calls for a round without a step.
     jumped = largest(jnp.log(new.variables / units.variables)) > jnp.log(_LEEWAY)
@@ -135,12 +138,6 @@ def _newton_distances(program: Scaled, at: Expansion) -> tuple[Array, Array]:
 def _geometric_mean(values: Array) -> Array:
     """Averages the positive entries along the last axis. It is NaN if there are none."""
     return jnp.exp(jnp.mean(jnp.log(values), axis=-1, where=values > 0))
-
-
-def _multiplied(unit: Array, factor: Array) -> Array:
-    """Multiplies a unit by about `factor`. Small factors are ignored, so that the units come to rest."""
-    factor = _or(factor, 1)
-    return jnp.where((factor > 1 / 3) & (factor < 3), unit, _power_of_two(unit * factor))
 
 
 def _power_of_two(value: Array) -> Array:

@@ -65,7 +65,7 @@ def solve(name, lengths, origins, worth, sizes):
     return found._replace(x=found.x / lengths - origins)
 
 
-@pytest.mark.parametrize("height", [1, 3e-4, 1e-12, 1e9])
+@pytest.mark.parametrize("height", [1.0, 3e-4, 1e-12, 1e9])
 def test_a_bump_is_fitted_at_any_height(height, float64):
     found = solve("bump", np.array([height, 1, 1]), np.zeros(3), np.float64(height**2), np.ones(2))
     assert found.success
