@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from regrew.constraints import implicit
+from regrew.constraints.metric import Metric, metric_of
 from regrew.constraints.optimality import KKT
 from regrew.constraints.program import Function, Program, program_of, ravel
 from regrew.constraints.status import Status
@@ -28,8 +29,8 @@ class Solution(NamedTuple):
         inequality_multipliers: λ ≥ 0, shaped like `inequality(x)`.
         equality_multipliers: ν, shaped like `equality(x)`.
         tolerance: The bound that each residual was held to.
-        iterations: Newton steps taken.
-        hessian_products: Conjugate gradient steps taken within them.
+        iterations: Newton steps taken to reach the point.
+        hessian_products: Conjugate gradient steps taken, those of the second-order test too.
     """
 
     x: Params
@@ -62,8 +63,9 @@ def minimize(
     """Finds a local minimum of f(x) + G(x) subject to inequality(x) ≤ 0 and equality(x) = 0.
 
     The method is an augmented Lagrangian with semismooth Newton steps, and forms no matrix beyond 32
-    variables. It works under `jit` and `vmap`. The point, the value and the multipliers of a successful
-    solve are differentiable in whatever the functions and the regularizer close over.
+    variables. It scales the variables and the functions itself, and leaves a saddle or a maximum. It works under
+    `jit` and `vmap`. The point, the value and the multipliers of a successful solve are differentiable in
+    whatever the functions and the regularizer close over.
 
     Args:
         f: A twice differentiable scalar function of the point.
@@ -75,13 +77,16 @@ def minimize(
             1e-9 in float64. Where rounding prevents that, the floor that rounding sets is accepted.
         max_iterations: The most Newton steps to take.
 
+    Returns:
+        A `Solution`. A failure raises nothing, so check its `success`, and read its `message`.
+
     >>> solution = minimize(lambda x: x @ x, [3.0, 0.0], inequality=lambda x: 2 - x.sum())
     >>> print(solution.x.round(3), f"{solution.inequality_multipliers:.3f}", solution.success)
     [1. 1.] 2.000 True
     """
     x0 = as_params(x0)
     program = program_of(f, x0, inequality, equality, regularizer)
-    return _minimize(program, x0, *stopping(program, tolerance, max_iterations))
+    return solution_of(program, metric_of(regularizer, x0), x0, *stopping(program, tolerance, max_iterations))
 
 
 def stopping(program: Program, tolerance: Scalar | None, max_iterations: int) -> tuple[Scalar, int]:
@@ -94,16 +99,21 @@ def stopping(program: Program, tolerance: Scalar | None, max_iterations: int) ->
 
 
 @jax.jit
-def _minimize(program: Program, x0: Params, tolerance: Array, max_iterations: Array) -> Solution:
+def solution_of(
+    program: Program, metric: Metric | None, x0: Params, tolerance: Array, max_iterations: Array
+) -> Solution:
+    """Runs the solver on a traced program, and returns its results in the user's units and shapes."""
     start = ravel(x0)
-    outcome = implicit.solve(program, start, tolerance.astype(start.dtype), max_iterations)
+    outcome = implicit.solve(program, metric, start, tolerance.astype(start.dtype), max_iterations)
+    units = outcome.units
+    x, multipliers = outcome.x * units.variables, outcome.multipliers * units.objective / units.constraints
     return Solution(
-        program.point(outcome.x),
-        program.evaluate(outcome.x)[0] + program.regularization(outcome.x),
+        program.point(x),
+        program.evaluate(x)[0] + program.regularization(x),
         outcome.status == Status.SUCCESS,
         outcome.status,
         outcome.kkt,
-        *program.split(outcome.multipliers),
+        *program.split(multipliers),
         tolerance=outcome.tolerance,
         iterations=outcome.iterations,
         hessian_products=outcome.products,
