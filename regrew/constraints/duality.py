@@ -11,7 +11,7 @@ from regrew.constraints.minimization import MAX_ITERATIONS, solution_of, stoppin
 from regrew.constraints.newton import penalty_term
 from regrew.constraints.program import Function, Program, program_of, ravel
 from regrew.constraints.status import Status
-from regrew.core import checks
+from regrew.core import checks, programs
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree
 
@@ -81,7 +81,7 @@ def dual_function(
     return _dual(program, metric, x0, multipliers, penalty, *stopping(program, tolerance, max_iterations))
 
 
-@jax.jit
+@programs.jit
 def _dual(
     program: Program,
     metric: Metric | None,

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from regrew.constraints import implicit
@@ -10,7 +9,7 @@ from regrew.constraints.metric import Metric, metric_of
 from regrew.constraints.optimality import KKT
 from regrew.constraints.program import Function, Program, program_of, ravel
 from regrew.constraints.status import Status
-from regrew.core import checks
+from regrew.core import checks, programs
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree
 
@@ -98,7 +97,7 @@ def stopping(program: Program, tolerance: Scalar | None, max_iterations: int) ->
     return tolerance, checks.count("max_iterations", max_iterations, least=0)
 
 
-@jax.jit
+@programs.jit
 def solution_of(
     program: Program, metric: Metric | None, x0: Params, tolerance: Array, max_iterations: Array
 ) -> Solution:

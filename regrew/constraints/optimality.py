@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from regrew.constraints.program import Function, Program, program_of, ravel
 from regrew.constraints.scaled import Scaled
-from regrew.core import checks
+from regrew.core import checks, programs
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree
 from regrew.prox.solvers import largest
@@ -72,7 +72,7 @@ def kkt(
     return _kkt(program, x, program.join(inequality_multipliers, equality_multipliers), step)
 
 
-@jax.jit
+@programs.jit
 def _kkt(program: Program, point: Params, multipliers: Array, step: Scalar | None) -> KKT:
     x = ravel(point)
     (value, constraints), pull = jax.vjp(program.evaluate, x)

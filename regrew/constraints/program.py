@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from regrew.core import checks
+from regrew.core import checks, programs
 from regrew.core.arrays import digest, frozen
 from regrew.core.closures import Closure, hoist
 from regrew.core.devices import full_precision
@@ -141,18 +141,20 @@ def _trace(
 def _closure(function: Callable[..., Tree], *args: Any) -> Closure:
     """The solver differentiates twice, so functions with custom derivatives are alike only if those are too."""
     closure = hoist(function, *args)
-    if closure.trace.has_custom_rules:
+    if not closure.trace.has_custom_rules:
+        return closure if checks.is_traced(closure) else frozen(closure)
+    if programs.tracing(closure):
+        return Closure(dataclasses.replace(closure.trace, tag=object()), closure.constants)
 
-        def pulled_back(closure: Closure, *args: Array) -> Tree:
-            results, pull_back = jax.vjp(closure, *args)
-            return pull_back(results)
+    def first(closure: Closure, *args: Array) -> Tree:
+        if "custom_vjp_call" not in closure.trace.operations:
+            return jax.jvp(closure, args, args)
+        results, pull_back = jax.vjp(closure, *args)
+        return pull_back(results)
 
-        second = hoist(
-            lambda closure, *args: jax.jvp(functools.partial(pulled_back, closure), args, args), closure, *args
-        )
-        tag = object() if checks.is_traced(second) else (second.trace.signature, digest(*second.constants))
-        closure = Closure(dataclasses.replace(closure.trace, tag=tag), closure.constants)
-    return closure if checks.is_traced(closure) else frozen(closure)
+    second = hoist(lambda closure, *args: jax.jvp(functools.partial(first, closure), args, args), closure, *args)
+    trace = dataclasses.replace(closure.trace, tag=(second.trace.signature, digest(*second.constants)))
+    return frozen(Closure(trace, closure.constants))
 
 
 def _check(point: Tree, f: Any, inequality: Any, equality: Any, regularizer: Any) -> None:

@@ -84,9 +84,9 @@ def options_for(closure: Closure, *, once: bool) -> tuple[Any, ...]:
     return _FEW_PASSES if max(lengths, default=0) >= (2 if "while" in operations and once else _LONG_LOOP) else ()
 
 
-def jit(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
+def jit(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """`jax.jit` for a function of the package whose arguments hold closures."""
-    return functools.wraps(function)(lambda *args: program(function, args, **options).jitted(*args))
+    return functools.wraps(function)(lambda *args: program(function, args).jitted(*args))
 
 
 @devices.broadcasting
