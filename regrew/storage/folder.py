@@ -24,7 +24,7 @@ class Folder:
         self.remote, self.path = "://" in os.fspath(path), checks.optional("etils.epath", "checkpoint").Path(path)
         self.path = self.path if self.remote else self.path.expanduser().resolve()
         self._manager: Any = None
-        self._lock, self._token = self.path / ".lock", secrets.token_hex()
+        self._lock, self._token = self.path / ".lock", ""
 
     def saves(self, kind: str) -> dict[int, Any]:
         """Returns the paths of the whole saves by their numbers, in order."""
@@ -39,7 +39,8 @@ class Folder:
             try:
                 if jax.process_index() == 0:
                     self.path.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(self._claimed(writer) if self.remote else self._flocked())
+                    if not self._flocked(stack):
+                        stack.enter_context(self._claimed(writer))
             except OSError as error:
                 refusal = error
             if multihost_utils.broadcast_one_to_all(refusal is not None) if jax.process_count() > 1 else refusal:
@@ -50,7 +51,7 @@ class Folder:
     def write(self, kind: str, number: int, fields: dict[str, Tree], details: dict[str, Any]) -> None:
         """Starts a save in the background. It appears whole or not at all. A run keeps its two latest."""
         with self._writing():
-            if self.remote and jax.process_index() == 0 and self._token not in self._claim():
+            if self._token and self._token not in self._claim():
                 raise OSError("another job has taken over this run")
             if self._manager is None:
                 options = {"max_to_keep": 2 if kind == RUN else None, "cleanup_tmp_directories": True}
@@ -74,19 +75,28 @@ class Folder:
         except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
             raise CheckpointError(f"could not write {self.path}; what was saved before is intact. {error}") from error
 
-    def _flocked(self) -> Any:
-        """The system frees this lock when its process ends, however it ends."""
-        filelock = checks.optional("filelock", "checkpoint")
+    def _flocked(self, stack: contextlib.ExitStack) -> bool:
+        """Locks a local folder, if the system can. It frees the lock when the process ends, however it ends."""
+        if self.remote or os.name != "posix":
+            return False
+        import fcntl
+
+        stack.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
         try:
-            return filelock.FileLock(os.fspath(self._lock)).acquire(blocking=False)
-        except filelock.Timeout:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
             raise OSError("another job is writing to it") from None
+        except OSError:  # as on NFS
+            return False
+        stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked simulator may still hold the descriptor
+        return True
 
     @contextlib.contextmanager
     def _claimed(self, writer: str) -> Iterator[None]:
-        """A bucket has no locks. A file keeps other runs out; the same run takes over, as after a preemption."""
+        """Where there are no locks, a file keeps other runs out. The same run takes over, as after a preemption."""
         if (claim := self._claim()) and not claim.startswith(writer):
             raise OSError(f"another job is writing to it. If none is, remove {self._lock}")
+        self._token = secrets.token_hex()
         self._lock.write_text(writer + self._token)
         try:
             yield

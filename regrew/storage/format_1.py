@@ -31,7 +31,11 @@ def migrated(details: dict[str, Any]) -> dict[str, Any]:
     else:
         names = _run(details, types) if "history" in details else _sweep(types)
     arrays = enumerate(zip(names, details["arrays"], strict=True))
-    return details | {"arrays": [entry | {"name": name, "place": str(place)} for place, (name, entry) in arrays]}
+    return (
+        {"tree": forms.UNRECORDED}
+        | details
+        | {"arrays": [entry | {"name": name, "place": str(place)} for place, (name, entry) in arrays]}
+    )
 
 
 def _run(details: dict[str, Any], types: list[Any]) -> list[str]:

@@ -8,6 +8,7 @@ from regrew.core.params import PolicyParams
 from regrew.core.types import Tree
 
 UNKNOWN = object()
+UNRECORDED = {"other": None}  # the form in a sweep of format 1
 _SEQUENCES = {"list": list, "tuple": tuple, "PolicyParams": PolicyParams}
 
 

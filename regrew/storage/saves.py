@@ -88,14 +88,19 @@ class Save:
         """Returns a field that has the parameters' form, which is that of `like` if that is given."""
         if like is None:
             if (template := forms.template(self.details["tree"])) is forms.UNKNOWN:
-                raise CheckpointError(f"{self.path} holds a pytree of your own type; pass like=, one of the same form")
+                raise CheckpointError(
+                    f"{self.path} holds a pytree that we cannot rebuild; pass like=, one of the same form"
+                )
             return jax.tree.structure(template).unflatten(map(_placed, _by_name(template, arrays, field)))
         saved = Design(**self.details.get("design", {}))
         if isinstance(like, PolicyParams) and design_of(like) != saved:
             raise CheckpointError(
                 f"{self.path} holds a policy of {saved}, not {design_of(like)}; load it without like="
             )
-        if format_1.is_numbered(under(arrays, field)) and self.details.get("tree") not in (None, forms.form_of(like)):
+        if format_1.is_numbered(under(arrays, field)) and self.details["tree"] not in (
+            forms.UNRECORDED,
+            forms.form_of(like),
+        ):
             raise CheckpointError(f"{self.path} holds a tree of another form than like's: {self.details['tree']}")
         return matched(like, arrays, field)
 

@@ -10,7 +10,7 @@ from regrew.core.reports import Status
 from regrew.core.types import Params
 from regrew.storage import forms
 from regrew.storage.folder import RUN, SWEEP, Folder
-from regrew.storage.saves import MANIFEST, Arrays, CheckpointError, Path, Save, under
+from regrew.storage.saves import Arrays, CheckpointError, Path, Save, under
 from regrew.training.run import Output, Run, StoredState
 
 
@@ -28,9 +28,9 @@ def save(folder: Path, params: Params) -> None:
     2.0
     """
     place = Folder(folder)
+    if place.path.exists() and (not place.path.is_dir() or any(place.path.iterdir())):
+        raise CheckpointError(f"{place.path} exists already; choose another name, or remove it first")
     with place.locked("save"):
-        if any(path.name != ".lock" for path in place.path.iterdir()):
-            raise CheckpointError(f"{place.path} exists already; choose another name, or remove it first")
         place.write(RUN, 0, {"params": params}, {})
 
 
@@ -77,7 +77,7 @@ def run_of(save: Save, arrays: Arrays, like: Params) -> Run:
         raise CheckpointError(f"{save.path.parent} holds parameters and no run; rg.load reads them")
 
     def params(field: str, like: Params) -> Params:
-        unknown = like is None and forms.template(save.details.get("tree", {"other": ""})) is forms.UNKNOWN
+        unknown = like is None and forms.template(save.details["tree"]) is forms.UNKNOWN
         return under(arrays, field) if unknown else save.params(arrays, field, like)
 
     outputs, steps, status = {}, arrays["steps"], arrays["status"]
@@ -98,11 +98,8 @@ def _saves(path: Path) -> list[Save]:
     folder = Folder(path)
     if not folder.path.exists():
         raise FileNotFoundError(f"there is no folder {folder.path}")
-    if (folder.path / MANIFEST).exists() or (folder.path / "details").exists():  # one save, by its own name
-        return [Save(folder.path)]
-    if not (found := list(folder.saves(RUN).values())[-1:] or folder.saves(SWEEP).values()):
-        raise CheckpointError(f"{folder.path} holds nothing that was saved by regrew")
-    return list(map(Save, found))
+    found = list(folder.saves(RUN).values())[-1:] or folder.saves(SWEEP).values()
+    return list(map(Save, found or [folder.path]))  # or one save, by its own name
 
 
 def _members(save: Save, like: Params) -> Any:
