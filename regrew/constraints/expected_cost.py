@@ -9,7 +9,7 @@ import numpy as np
 
 from regrew.constraints.gauge import Gauge, Window
 from regrew.constraints.multipliers import Rule, Signal, scale_free
-from regrew.constraints.pool import Pool, spread
+from regrew.constraints.pool import Pool
 from regrew.constraints.priced import Priced, collected, paired, unpaired
 from regrew.core import checks, programs
 from regrew.core.params import as_params
@@ -99,10 +99,8 @@ def lagrangian(
         shape = state.price.shape
 
         def window(moments: Pool) -> Window:
-            mean, variance, stderr = (
-                part[1:].reshape(shape) for part in (moments.mean, moments.variance, moments.stderr)
-            )
-            return Window(mean - limit, variance, stderr)
+            mean, spread, stderr = (part[1:].reshape(shape) for part in (moments.mean, moments.spread, moments.stderr))
+            return Window(mean - limit, spread, stderr)
 
         updates, params = (
             None if tree is None else paired(as_params(tree), prices)
@@ -113,7 +111,7 @@ def lagrangian(
         moments = jax.vmap(Pool.pooled, (0, None, 0))(state.moments, drawn, jnp.array(_MEMORIES))
         now, smoothed, recent, whole = map(window, [drawn, *map(Pool._make, zip(*moments, strict=True))])
         gauge = state.gauge.updated(now, smoothed, recent, whole, state.price)
-        signal = Signal(now.violation, smoothed.violation, gauge.scale, spread(moments.variance[-1, 0]))
+        signal = Signal(now.violation, smoothed.violation, gauge.scale, _reward_scale(moments))
         multiplier, price = rule(state.feasibility.multiplier, signal)
 
         margin = jnp.where(jnp.isfinite(recent.stderr), 3 * recent.stderr, 0) + 1e-3 * gauge.scale
@@ -134,6 +132,12 @@ def feasibility(run: Any) -> Feasibility:
     if len(found) != 1:
         raise ValueError(f"feasibility needs a method with one lagrangian in it; this has {len(found)}")
     return found[0]
+
+
+def _reward_scale(moments: Pool) -> Array:
+    """Returns the reward's spread over the run. Until it has varied that is 1, or its size if it is in small units."""
+    spread, size = moments.spread[-1, 0], jnp.abs(moments.mean[-1, 0])
+    return jnp.where(spread > 0, spread, jnp.where((size > 0) & (size < 1e-3), size, 1))
 
 
 def _report(feasibility: Feasibility, price: Array) -> Report:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from regrew.constraints.pool import spread
+from regrew.core import moments
 from regrew.core.types import Array
 
 
@@ -16,14 +16,14 @@ class Window(NamedTuple):
     """The costs over some steps."""
 
     violation: Array  # their mean less the limit
-    variance: Array
+    spread: Array
     stderr: Array
 
 
 class Gauge(NamedTuple):
     scale: Array
     worst: Array  # the largest violation: a spread for a cost that does not vary from sample to sample
-    noise: Array  # the usual variance of one step's mean
+    noise: Array  # the usual variance of one step's mean, as `moments.square` gives it
     correction: Array
 
     @staticmethod
@@ -33,17 +33,16 @@ class Gauge(NamedTuple):
     def updated(self, now: Window, smoothed: Window, recent: Window, whole: Window, price: Array) -> "Gauge":
         binding, size = (recent.violation > 0) | (price > 0), jnp.abs(recent.violation)
         stalled = (jnp.abs(smoothed.violation - recent.violation) < 0.02 * size) & (size > 3 * recent.stderr)
-        noise = 0.9 * self.noise + 0.1 * now.stderr**2
+        noise = moments.blended(moments.root(self.noise), now.stderr, 0.1)
         crossed = jnp.sign(now.violation) != jnp.sign(smoothed.violation)
-        swinging = crossed & (jnp.abs(now.violation - smoothed.violation) > 2 * jnp.sqrt(noise) + 1e-5 * self.scale)
+        swinging = crossed & (jnp.abs(now.violation - smoothed.violation) > 2 * noise + 1e-5 * self.scale)
         # Noise alone swings now and then, so a correction above 1 fades.
         factor = jnp.where(stalled, 0.95, jnp.where(swinging, 1.05, 1))
         correction = self.correction * jnp.where(binding, factor, 1) * jnp.where(self.correction > 1, 0.999, 1)
         correction = jnp.clip(correction, 1e-9, 30)
 
         worst = jnp.maximum(self.worst, now.violation)
-        overall, local = (
-            spread(whole.variance + (worst / 3) ** 2),
-            jnp.sqrt(recent.variance + (size / 3) ** 2),
-        )
-        return Gauge(jnp.maximum(correction * overall, jnp.minimum(local, overall)), worst, noise, correction)
+        overall, local = jnp.hypot(whole.spread, worst / 3), jnp.hypot(recent.spread, size / 3)
+        overall = jnp.where(overall > 0, overall, 1)  # until anything has varied
+        scale = jnp.maximum(correction * overall, jnp.minimum(local, overall))
+        return Gauge(scale, worst, moments.square(noise), correction)

@@ -13,7 +13,7 @@ class Pool(NamedTuple):
 
     weight: Array  # a scalar; each sample counts 1 when it is new
     mean: Array
-    variance: Array
+    variance: Array  # as `moments.square` gives it
     effective: Array  # a scalar: the number of equally weighted samples whose mean is as precise
 
     @staticmethod
@@ -29,10 +29,9 @@ class Pool(NamedTuple):
         return Pool(weight, *moments.pooled(self[1:3], new[1:3], share), effective)
 
     @property
+    def spread(self) -> Array:
+        return moments.root(self.variance)
+
+    @property
     def stderr(self) -> Array:
-        return jnp.where(self.effective > 1, jnp.sqrt(self.variance / (self.effective - 1)), jnp.inf)
-
-
-def spread(variance: Array) -> Array:
-    """Returns the standard deviation as a unit to divide by: 1 where nothing has varied yet."""
-    return jnp.sqrt(jnp.where(variance > 0, variance, 1))
+        return jnp.where(self.effective > 1, self.spread / jnp.sqrt(self.effective - 1), jnp.inf)

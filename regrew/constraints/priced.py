@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.constraints.pool import Pool
+from regrew.core import moments
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Report, find
 from regrew.core.types import Array, Key, Params, Tree
@@ -71,9 +72,11 @@ class Priced(Wrapper):
         batch, own, report = self.problem.draw(params, memory.own, key, lanes)
         # At the drawing point the surrogate's values are the samples' own, so this compiles to a look-up.
         values = lanes.size * self.problem.surrogate(params, batch, FRESH).values
-        variance = lanes.mean((values - lanes.mean(values)) ** 2)
+        spread = moments.root_mean_square(values - moments.centre(values, lanes.mean), lanes.mean)
         mean = channels(report.metrics["reward"], report.metrics["cost"])
-        variance = jnp.where(variance > (16 * jnp.finfo(variance.dtype).eps * mean) ** 2, variance, 0)  # not rounding
+        variance = moments.square(
+            jnp.where(spread > 2 * jnp.finfo(spread.dtype).eps * jnp.abs(mean), spread, 0)
+        )  # not rounding
         # Segments report one mean for all lanes, so its error shows only from batch to batch.
         independent = 1 if self.traits.segmented else lanes.size
         new = Pool(*(jnp.asarray(part, float) for part in (lanes.size, mean, variance, independent)))

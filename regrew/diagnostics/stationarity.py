@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import checks, programs
+from regrew.core import checks, moments, programs
 from regrew.core.params import as_params
 from regrew.core.types import Array, Key, Params, Scalar
 from regrew.estimators.base import gradient
@@ -54,13 +54,15 @@ def stationarity(
         def norm(ascent: Params) -> Array:
             if step is None:
                 return subdifferential_distance(regularizer, params, optax.tree.scale(-1, ascent))
-            return optax.tree.norm(gradient_mapping(regularizer, params, ascent, step))
+            return moments.norm(gradient_mapping(regularizer, params, ascent, step))
 
         mean = jax.tree.map(lambda leaf: leaf.mean(0), parts)
         deviations = optax.tree.sub(parts, mean)
         plain, others = norm(mean), jax.vmap(norm)(optax.tree.add_scale(mean, -1 / (groups - 1), deviations))
-        corrected = jnp.sqrt(jnp.maximum(plain**2 - (groups - 1) * jnp.mean(others**2 - plain**2), 0))
-        radius = _quantile(groups - 1) * optax.tree.norm(deviations) / (groups * (groups - 1)) ** 0.5
+        unit = moments.unit(others.max())
+        bias = (groups - 1) * jnp.mean((others / unit) ** 2 - (plain / unit) ** 2)
+        corrected = unit * jnp.sqrt(jnp.maximum((plain / unit) ** 2 - bias, 0))
+        radius = _quantile(groups - 1) * moments.norm(deviations) / (groups * (groups - 1)) ** 0.5
         low, high = jnp.maximum(plain - radius, 0), plain + radius
         return Stationarity(jnp.clip(corrected, low, high), low, high)
 

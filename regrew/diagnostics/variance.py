@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from regrew.core import checks, programs, reports
+from regrew.core import checks, moments, programs, reports
 from regrew.core.params import as_params
 from regrew.core.types import Array, Key, Method, Params, Tree
 
@@ -50,11 +50,12 @@ def _measured(estimator: Method, params: Params, previous: Params, keys: Key) ->
             return ravel_pytree(gradient)[0], samples(after) - samples(state)
 
         gradients, drawn = jax.lax.map(once, keys)
-        return gradients.var(0, ddof=1).sum(), drawn.mean()
+        return moments.norm(gradients - gradients.mean(0)), drawn.mean()
 
     state = programs.call(prepare, params, as_params(previous), keys[0], owner=estimator.update)
     repeated = programs.compiled(repeat, state, params, keys[1:])
     for _ in range(2):  # the first call compiles
         began = time.perf_counter()
-        variance, drawn = map(float, repeated(state, params, keys[1:]))
+        scatter, drawn = map(float, repeated(state, params, keys[1:]))
+    variance = scatter**2 / (len(keys) - 2)  # pyright: ignore
     return variance, drawn, (time.perf_counter() - began) / (len(keys) - 1)  # pyright: ignore

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from regrew.core import devices
+from regrew.core import devices, moments
 from regrew.core.types import Array
 from regrew.problems.lanes import Lanes
 
@@ -35,5 +35,10 @@ def leave_one_out(returns: Array, alive: Array, lanes: Lanes) -> Array:
     """Subtracts the mean of the other lanes still alive at that time, which knows nothing of this lane's actions."""
     if lanes.padded:
         alive = alive & lanes.real()[:, None]
-    total, count = lanes.combine((jnp.where(alive, returns, 0).sum(1, keepdims=True), alive.sum(1, keepdims=True)))
-    return jnp.where(alive, returns - (total - returns) / jnp.maximum(count - 1, 1), 0)
+    count = lanes.combine(alive.sum(1, keepdims=True))
+
+    def mean(values: Array) -> Array:
+        return lanes.combine(jnp.where(alive, values, 0).sum(1, keepdims=True)) / jnp.maximum(count, 1)
+
+    centred = (returns - moments.centre(returns, mean)) * count / jnp.maximum(count - 1, 1)
+    return jnp.where(alive, jnp.where(count > 1, centred, returns), 0)

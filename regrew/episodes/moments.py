@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from regrew.core import moments
 from regrew.core.devices import contract
-from regrew.core.moments import pooled
 from regrew.core.types import Array
 from regrew.problems.lanes import Lanes
 
@@ -15,7 +15,7 @@ class Moments(NamedTuple):
     """Until the first update, they leave values as they are."""
 
     mean: Array
-    variance: Array
+    variance: Array  # as `moments.square` gives it
     seen: Array
 
     @staticmethod
@@ -26,15 +26,19 @@ class Moments(NamedTuple):
         """Adds `values` (time, lanes, ...) with `weights` (time, lanes). The past counts as `memory` at most."""
         weights = lanes.masked(weights.T.astype(self.mean.dtype)).T
         count = lanes.combine(weights.sum())
-        mean = lanes.combine(contract(weights, values, 2)) / count
-        variance = lanes.combine(contract(weights, (values - mean) ** 2, 2)) / count
+
+        def average(values: Array) -> Array:
+            return lanes.combine(contract(weights, values, 2)) / count
+
+        mean = average(values)
+        variance = moments.square(moments.root_mean_square(values - mean, average))
         total = jnp.minimum(self.seen, memory) + count
-        return Moments(*pooled(self[:2], (mean, variance), count / total), total)
+        return Moments(*moments.pooled(self[:2], (mean, variance), count / total), total)
 
     @property
     def spread(self) -> Array:
         """Never 0, nor lost in the rounding of the mean."""
-        return jnp.sqrt(self.variance + 1e-10 * self.mean**2 + 1e-20)
+        return jnp.maximum(jnp.hypot(moments.root(self.variance), 1e-5 * self.mean), 1e-30)
 
     def standard(self, values: Array) -> Array:
         """Clipped, since an entry that has never varied has no scale yet."""

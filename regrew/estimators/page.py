@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import keys
+from regrew.core import keys, moments
 from regrew.core.control import branch, select
 from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar
@@ -50,6 +50,8 @@ def page(
 
 
 class Plan(NamedTuple):
+    """Roughness, noise and gearing have units, and are kept as `moments.square` gives them."""
+
     roughness: Array  # a correction's variance over a plain sample's, for each unit of ‖θ⁺ − θ‖²
     error: Array  # the variance that corrections have added since the refresh, over the refresh's own
     spent: Array  # their samples
@@ -69,31 +71,38 @@ def _steered(recursion: Recursion) -> Method:
     floor, budget = (0, large) if exact else (1, 4 * large)  # a refresh's own error, and the samples between two
 
     def init(params: Params) -> State:
-        return recursion.init(params)._replace(plan=Plan(*jnp.array([0, 0, 0, 0, 1e30], jnp.float32)))
+        return recursion.init(params)._replace(plan=Plan(*jnp.array([0, 0, 0, 0, -1e38], jnp.float32)))
 
     def correct(state: State, params: Params, key: Key, parts: Array, length: Array) -> State:
         def add_part(loop: tuple[State, Params, Array], index: Array) -> tuple[State, Params, Array]:
             state, sums, squares = loop
             new, old, state = recursion.gradients(state, params, jax.random.fold_in(stream, index))
             both = (new, optax.tree.sub(new, old))
-            return state, optax.tree.add(sums, both), squares + jnp.stack([_square(tree) for tree in both])
+            return state, optax.tree.add(sums, both), squares + squared(both)
 
         def maybe_add(loop: tuple[State, Params, Array], index: Array) -> tuple[tuple[State, Params, Array], None]:
             return jax.lax.cond(index < parts, add_part, lambda loop, _: loop, loop, index), None
 
+        def squared(trees: tuple[Params, Params]) -> Array:
+            norms = [optax.tree.norm(moments.divided(tree, unit), squared=True) for tree in trees]
+            return jnp.stack(norms).astype(jnp.float32)
+
+        unit = moments.unit(jnp.maximum(_norm(state.estimate), moments.root(state.plan.noise)))
         stream = jax.random.fold_in(key, keys.CORRECTION)
         start = (state, optax.tree.zeros_like((params, params)), jnp.zeros(2, jnp.float32))
         (state, sums, squares), _ = jax.lax.scan(maybe_add, start, jnp.arange(_MOST_PARTS))
-        plain, correction = jnp.maximum(squares - jnp.stack([_square(tree) for tree in sums]) / parts, 0)
+        plain, correction = jnp.maximum(squares - squared(sums) / parts, 0)
         ratio = jnp.nan_to_num(jnp.minimum(correction / (plain + 1e-30), 1), nan=1)
         roughness, error, spent, noise, gearing = state.plan
-        measured = plain * part / ((parts - 1) * large)
-        noise = jnp.where(noise > 0, 0.7 * noise + 0.3 * measured, measured)
+        measured = unit * jnp.sqrt(plain * part / ((parts - 1) * large))
+        noise = moments.square(jnp.where(noise != 0, moments.blended(moments.root(noise), measured, 0.3), measured))
         # The parts also give a fresh, coarse estimate. It gets the share that is best by what was known before them.
         coarseness = large / (parts * part)
-        share = 1 - 1 / (1 + (floor + error) / coarseness + roughness * length)
-        roughness = jnp.where(length > 0, 0.7 * roughness + 0.3 * ratio / (length + 1e-30), roughness)
-        error = (1 - share) ** 2 * (floor + error + roughness * length * coarseness) + share**2 * coarseness - floor
+        share = 1 - 1 / (1 + (floor + error) / coarseness + _added(roughness, length))
+        blended = moments.blended(moments.root(roughness), jnp.sqrt(ratio) / moments.unit(length), 0.3)
+        roughness = jax.lax.stop_gradient(jnp.where(length > 0, moments.square(blended), roughness))
+        error = floor + error + _added(roughness, length) * coarseness
+        error = (1 - share) ** 2 * error + share**2 * coarseness - floor
         plan = Plan(roughness, error, spent + parts * part, noise, gearing)
         corrected = optax.tree.add_scale(state.estimate, 1 / parts, sums[1])
         estimate = optax.tree.add_scale(optax.tree.scale(1 - share, corrected), share / parts, sums[0])
@@ -101,19 +110,22 @@ def _steered(recursion: Recursion) -> Method:
         return state._replace(estimate=estimate, plan=jax.lax.stop_gradient(plan))
 
     def advance(state: State, params: Params, key: Key) -> State:
-        length = jax.lax.stop_gradient(_square(optax.tree.sub(params, state.point)))
-        gearing = jnp.fmin(state.plan.gearing, jax.lax.stop_gradient(_square(state.estimate)) / length)
+        length = _norm(optax.tree.sub(params, state.point))
+        gearing = moments.square(jnp.fmin(moments.root(state.plan.gearing), _norm(state.estimate) / length))
         state = state._replace(plan=state.plan._replace(gearing=gearing))
         allowed = _allowance(state.plan, length)
-        ratio = state.plan.roughness * length / allowed
+        ratio = _added(state.plan.roughness, length) / allowed
         parts = jnp.clip(jnp.ceil(large * jnp.sqrt(ratio) / part), 2, _MOST_PARTS)
         affordable = (state.plan.error / allowed + ratio * large / (parts * part) <= 1) & (3 * parts * part <= large)
         attempt = (state.taken > 0) & affordable & (state.plan.spent < budget)
         state = branch(attempt, correct, lambda state, *_: state, state, params, key, parts, length)
         refresh = ~attempt | (state.plan.error > 2 * _allowance(state.plan, length))
         # Decay the variance estimate while only refreshing, so that corrections are tried again.
-        roughness, zero = state.plan.roughness * jnp.where(state.plan.spent > 0, 1, 0.9), jnp.float32(0)
-        fresh = Plan(roughness, zero, zero, state.plan.noise, gearing)
+        roughness, zero = (
+            moments.root(state.plan.roughness) * jnp.where(state.plan.spent > 0, 1, 0.9**0.5),
+            jnp.float32(0),
+        )
+        fresh = Plan(moments.square(roughness), zero, zero, state.plan.noise, gearing)
         state = branch(refresh, recursion.refreshed, lambda state, *_: state, state, params, key)
         return state._replace(plan=select(refresh, fresh, state.plan))
 
@@ -125,9 +137,15 @@ def _allowance(plan: Plan, length: Array) -> Array:
 
     The distance is judged by θ's move, since with a regularizer ∇J stays long at the optimum.
     """
-    signal = plan.gearing * length / jnp.where(plan.noise > 0, plan.noise, jnp.inf) - 1 - plan.error
+    noise = jnp.where(plan.noise != 0, moments.root(plan.noise), jnp.inf)
+    signal = (moments.root(plan.gearing) * length / noise) ** 2 - 1 - plan.error
     return jnp.clip(jnp.nan_to_num(signal), 1, 1e30)
 
 
-def _square(tree: Params) -> Array:
-    return optax.tree.norm(optax.tree.cast(tree, jnp.float32), squared=True)
+def _added(roughness: Array, length: Array) -> Array:
+    """Returns a correction's variance over a plain sample's, for a move of this length."""
+    return (moments.root(roughness) * length) ** 2
+
+
+def _norm(tree: Params) -> Array:
+    return moments.norm(jax.lax.stop_gradient(tree)).astype(jnp.float32)

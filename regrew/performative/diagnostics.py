@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import checks, programs
+from regrew.core import checks, moments, programs
 from regrew.core.params import as_params
 from regrew.core.types import Array, Key, Params
 from regrew.performative.deployment import drawn, frozen
@@ -57,7 +57,7 @@ def _moves(
         def retrain(params: Params, _: None) -> tuple[Params, Array]:
             losses, _report = drawn(still, lanes, params, key)
             move, trouble = retrained(lambda point: losses(point).sum(), regularizer, params)
-            return optax.apply_updates(params, move), jnp.where(trouble, jnp.nan, optax.tree.norm(move))
+            return optax.apply_updates(params, move), jnp.where(trouble, jnp.nan, moments.norm(move))
 
         return jax.lax.scan(retrain, params, length=rounds)[1]
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from regrew.constraints import minimize
+from regrew.core import moments
 from regrew.core.control import anywhere, one_by_one
 from regrew.core.reports import Report, Status
 from regrew.core.settings import recorded
@@ -90,9 +91,11 @@ def repeated_risk_minimization(
 
     def respond(losses: Losses, state: _Watch, params: Params) -> tuple[Params, _Watch]:
         move, status = retrained(lambda point: losses(point).sum(), regularizer, params)
-        length, before = optax.tree.norm(move).astype(float), state.report.metrics["move"]
-        visible = length > 1e-3 * optax.tree.norm(params)  # above the inner solver's tolerance
-        turned = optax.tree.vdot(move, state.move) < 0.9 * length * before
+        length, before = moments.norm(move).astype(float), state.report.metrics["move"]
+        visible = length > 1e-3 * moments.norm(params)  # above the inner solver's tolerance
+        unit = moments.unit(length)
+        overlap = optax.tree.vdot(moments.divided(move, unit), moments.divided(state.move, unit))
+        turned = overlap < 0.9 * before / unit
         stalled = jnp.where(visible & turned & (length > 0.999 * state.shortest), state.stalled + 1, 0)
         growing = jnp.where(visible & (length > 1.05 * before), state.growing + 1, 0)
 
@@ -117,6 +120,6 @@ def _above_noise(losses: Losses, params: Params, move: Params) -> Array:
     groups = min(_GROUPS, len(shares))
     members = jnp.arange(len(shares)) % groups == jnp.arange(groups)[:, None]
     parts = jax.lax.map(after, (members / members.mean(1, keepdims=True)).astype(shares.dtype))
-    variance = optax.tree.sum(jax.tree.map(lambda leaf: leaf.var(0, ddof=1), parts)) / groups
+    error = moments.norm(jax.tree.map(lambda leaf: leaf - leaf.mean(0), parts)) / (groups * (groups - 1)) ** 0.5
     change = optax.tree.sub(before(jnp.ones_like(shares)), after(jnp.ones_like(shares)))
-    return optax.tree.norm(change, squared=True) > _STANDARD_ERRORS**2 * variance
+    return moments.norm(change) > _STANDARD_ERRORS * error

@@ -1,5 +1,6 @@
 """Looking at a problem: its samples, its expected reward, and that reward as a function to differentiate."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks, programs
+from regrew.core.moments import centre, root_mean_square
 from regrew.core.params import as_params
 from regrew.core.types import Array, Key, Params
 from regrew.problems import base
@@ -36,6 +38,8 @@ def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int) 
     """Returns the mean reward of `samples` draws, without G. One draw has an infinite standard error."""
     lanes = base.lanes_of(problem, samples, "samples")
 
+    over_samples = functools.partial(jnp.mean, axis=0)
+
     def run(params: Params, key: Key) -> Evaluation:
         drawn = problem.samples(params, key, lanes)
 
@@ -43,8 +47,10 @@ def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int) 
             if values is None:
                 return None, None
             values = values.mean(1) if drawn.reward.ndim > 1 else values  # a row's samples are not independent
-            spread = values.std(0, ddof=1) if lanes.size > 1 else jnp.full_like(values[0], jnp.inf)
-            return values.mean(0), spread / lanes.size**0.5
+            mean = centre(values, over_samples)
+            if lanes.size == 1:
+                return mean, jnp.full_like(mean, jnp.inf)
+            return mean, root_mean_square(values - mean, over_samples) / (lanes.size - 1) ** 0.5
 
         return Evaluation(*moments(drawn.reward), *moments(drawn.cost), moments(drawn.undiscounted)[0])  # pyright: ignore
 

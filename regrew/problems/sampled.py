@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from regrew.core import checks
+from regrew.core import checks, moments
 from regrew.core.control import map_in_parts
 from regrew.core.parts import static
 from regrew.core.reports import Report
@@ -176,8 +176,10 @@ class Problem(base.BaseProblem):
         repeats = self.samples_per_input
         if not self.baseline or repeats == lanes.size == 1:
             return values
-        size, mean = (repeats, values.mean(1, keepdims=True)) if repeats > 1 else (lanes.size, lanes.mean(values))
-        return (values - mean) * (size / (size - 1))
+        size, mean = (
+            (repeats, lambda values: values.mean(1, keepdims=True)) if repeats > 1 else (lanes.size, lanes.mean)
+        )
+        return moments.difference(values, moments.centre(values, mean)) * (size / (size - 1))
 
 
 def _each(function: Function, x: Tree, rows: tuple[Tree, ...]) -> Tree:
