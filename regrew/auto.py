@@ -4,13 +4,17 @@ import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from regrew.constraints import lagrangian
-from regrew.core.types import Method, Scalar
+from regrew.core import moments
+from regrew.core.types import Method, Scalar, Tree
 from regrew.episodes.segments import segments
 from regrew.episodes.with_critic import with_critic
+from regrew.estimators.adam import adam
+from regrew.estimators.lengths import SAMPLES, measuring
 from regrew.estimators.pacing import paced
 from regrew.estimators.page import page
 from regrew.estimators.perturbation import zeroth_order
@@ -18,6 +22,7 @@ from regrew.estimators.reuse import reuse
 from regrew.estimators.score_function import score_function
 from regrew.problems.base import BaseProblem, Traits, lanes_of
 from regrew.prox import Regularizer
+from regrew.prox.leaves import flatten, pick
 from regrew.proximal import proximal
 
 _SAMPLES = 256  # in a batch; or steps, in a batch of segments
@@ -27,7 +32,9 @@ _SHORT = 64  # episodes no longer than this are never cut
 _DIVERGENCE = 0.03  # for each decision and batch
 _RADIUS = 3 * _DIVERGENCE
 _CLIP = 0.2
-_ADAM = functools.partial(optax.adam, b2=0.99)  # forgets a poor start soon, but needs a trust region
+_CENTRED = "; a constant that dwarfs the differences between rewards is kept out of the critic"
+_LONG_MEMORY = 0.999  # Adam's β₂
+_SHORT_MEMORY = 0.99  # forgets a poor start soon, but needs a trust region
 
 
 class Recommendation(optax.GradientTransformationExtraArgs):
@@ -51,6 +58,9 @@ def auto(
     It is Adam under `proximal`, at a rate that steers itself (the history's "learning_rate"). Long episodes are
     learned from in segments, with a critic. With a regularizer or a limit it uses whole episodes, and
     anneals away whatever biases the gradient, so that a strength means what it says.
+
+    The units of rewards and costs do not matter. Nor, outside episodes, do those of the variables: the first step
+    measures how far each can move before the problem stops being linear in it, and the rate is in those lengths.
 
     Args:
         problem: Any problem.
@@ -76,19 +86,20 @@ def _suits_segments(traits: Traits) -> bool:
 def _in_segments(problem: Any, size: int | None) -> tuple[Method, str]:
     lanes: int = size or problem.traits.capacity or 8
     length = 2 * max(_SAMPLES // (2 * lanes), 16)
-    problem = segments(problem, length, explore=True)
+    problem = segments(problem, length, explore=True, centre=True)
 
     def fading(first: float) -> optax.Schedule:
         return lambda count: first / (1 + count / 30) ** 0.5
 
     def make(rate: Scalar) -> Method:
-        optimizer = proximal(None, rate, _ADAM)
+        optimizer = _proximal_adam(None, rate, _SHORT_MEMORY)
         return reuse(problem, lanes, optimizer, steps=8, minibatches=2, clip=_CLIP, radius=_RADIUS)
 
     method = paced(make, 1e-3, divergence=fading(_DIVERGENCE), ceiling=fading(6e-3))
     return (
         method,
-        f"{lanes} segments of {length} steps with a critic, 8 clipped Adam steps on each batch, in a trust region",
+        f"{lanes} segments of {length} steps with a critic, 8 clipped Adam steps on each batch, in a trust region"
+        + _CENTRED,
     )
 
 
@@ -96,7 +107,7 @@ def _on_whole_samples(
     problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None
 ) -> tuple[Method, str]:
     traits, steps, noun = problem.traits, 1, "samples"
-    estimator = score_function if traits.score_term else _zeroth_order
+    estimator = score_function if traits.score_term else zeroth_order
     if traits.segmented:
         size, steps, noun = size or traits.capacity or 8, 4, "segments"
     elif traits.steps is not None:
@@ -109,23 +120,48 @@ def _on_whole_samples(
     size = size or _SAMPLES
     batch = f"{problem.lanes(size).size} {noun}"
 
-    if limit is None and traits.score_term and not traits.only_rows:
-
+    def trusted(lengths: Tree) -> Method:
         def make(rate: Scalar) -> Method:
-            optimizer = proximal(regularizer, rate, _ADAM)
+            optimizer = _proximal_adam(regularizer, rate, _SHORT_MEMORY, lengths)
             return reuse(problem, size, optimizer, steps=steps, clip=_CLIP, radius=_radius(regularizer))
 
-        method = paced(make, 1e-2 / steps, divergence=optax.constant_schedule(_DIVERGENCE))
-        return (
-            method,
+        return paced(make, 1e-2 / steps, divergence=optax.constant_schedule(_DIVERGENCE), lengths=lengths)
+
+    def chained(lengths: Tree) -> Method:
+        options = {} if traits.score_term else {"smoothing": functools.partial(_smoothing, lengths)}
+        build = functools.partial(estimator, **options)
+        first = build(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=build)
+
+        def make(rate: Scalar) -> Method:
+            return optax.chain(first, _proximal_adam(regularizer, rate, _LONG_MEMORY, lengths))
+
+        most = math.inf if limit is None else 0.03  # θ must not outrun the multiplier
+        return paced(make, 1e-2, most=most, lengths=lengths)
+
+    if limit is None and traits.score_term and not traits.only_rows:
+        make, choice = (
+            trusted,
             f"{batch}, {steps} proximal Adam step{'s' * (steps > 1)} on each batch, in a trust region",
         )
+    else:
+        name = estimator.__name__ + (" with a Lagrange multiplier" if limit is not None else "")
+        make, choice = chained, f"{name} on {batch}, then proximal Adam"
+    method = make(None)  # which checks the arguments now
+    if traits.steps is not None:
+        return method, choice + ("" if traits.critic else _CENTRED)
+    if not (traits.score_term or traits.differentiable):  # a search would call a Python score often, and far away
+        return method, choice
+    size_measured = problem.lanes(min(size, SAMPLES)).size
+    choice += f"; the first step measures the variables' units on {size_measured} more {noun}"
+    return measuring(problem, size_measured, make), choice
 
-    most = math.inf if limit is None else 0.03  # θ must not outrun the multiplier
-    first = estimator(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=estimator)
-    method = paced(lambda rate: optax.chain(first, proximal(regularizer, rate, optax.adam)), 1e-2, most=most)
-    name = estimator.__name__.strip("_") + (" with a Lagrange multiplier" if limit is not None else "")
-    return method, f"{name} on {batch}, then proximal Adam"
+
+def _proximal_adam(regularizer: Regularizer | None, rate: Scalar, memory: float, lengths: Tree = None) -> Method:
+    """`proximal` lets G move an entry by about its rate, so that is given in the longest length that G covers."""
+    longest = 1.0
+    if regularizer is not None and lengths is not None:
+        longest = moments.unit(moments.largest(pick(flatten(lengths), regularizer.bind(lengths).paths)))
+    return proximal(regularizer, rate * longest, lambda _: adam(rate, memory, lengths))
 
 
 def _radius(regularizer: Regularizer | None) -> Any:
@@ -142,13 +178,15 @@ def _with_fading_bias(problem: Any) -> BaseProblem:
     if problem.traits.critic:
         return problem
     if problem.traits.steps <= _SHORT or problem.traits.recurrent:  # a critic has no memory
-        return with_critic(problem)
+        return with_critic(problem, centre=True)
     return with_critic(
         problem,
         gae_lambda=lambda count: 1 - 0.1 / (1 + count / 30),
         decay=lambda count: 1 - 0.01 / (1 + count / 100),
+        centre=True,
     )
 
 
-def _zeroth_order(problem: BaseProblem, size: int) -> Method:
-    return zeroth_order(problem, size, lambda count: 0.3 / (1 + count / 30) ** 0.25)
+def _smoothing(lengths: Tree, count: Scalar) -> Tree:
+    spread = 0.3 / (1 + count / 30) ** 0.25
+    return spread if lengths is None else jax.tree.map(lambda length: spread * length, lengths)

@@ -12,6 +12,7 @@ import optax
 from regrew.core import checks, programs
 from regrew.core.params import as_params, statistics_of, trained, with_statistics
 from regrew.core.types import Array, Key, Params
+from regrew.estimators import lengths
 from regrew.estimators.base import gradient
 from regrew.problems import base
 from regrew.problems.surrogate import EXACT
@@ -48,8 +49,14 @@ def check(problem: base.BaseProblem, params: Params, key: Key, samples: int = 10
     found = list(_not_finite(ascent, terms.values, log_weights(params, batch)))
     if found or not problem.traits.score_term:
         return found
+    units = optax.tree.ones_like(trained(params))
+    if problem.traits.steps is None and not problem.traits.only_rows:
+        units = call(functools.partial(lengths.measured, problem), params, keys[0])
     for key in keys[2:]:
-        moved, forward = _nearby(params, key, lambda moved: log_weights(moved, batch))
+        direction = optax.tree.mul(
+            optax.tree.random_like(key, trained(params)), optax.tree.cast_like(units, trained(params))
+        )
+        moved, forward = _nearby(params, direction, lambda moved: log_weights(moved, batch))
         if np.isnan(forward).any():
             continue  # θ′ left the parameters' domain
         if not forward.any():
@@ -61,9 +68,11 @@ def check(problem: base.BaseProblem, params: Params, key: Key, samples: int = 10
     return found
 
 
-def _nearby(params: Params, key: Key, log_weights: Callable[[Params], np.ndarray]) -> tuple[Params, np.ndarray]:
-    """Returns a θ′ in a random direction whose log-weights spread by about a half, and those."""
-    direction, length, tries = optax.tree.random_like(key, trained(params)), 1e-3, 12
+def _nearby(
+    params: Params, direction: Params, log_weights: Callable[[Params], np.ndarray]
+) -> tuple[Params, np.ndarray]:
+    """Returns a θ′ in the direction whose log-weights spread by about a half, and those."""
+    length, tries = 1e-3, 12
     while True:
         moved = with_statistics(optax.tree.add_scale(trained(params), length, direction), statistics_of(params))
         found, tries = log_weights(moved), tries - 1

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from regrew.core import checks
 from regrew.core.control import zeros_of
+from regrew.core.moments import centre, root_mean_square, unit
 from regrew.core.parts import static
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params
@@ -17,7 +18,8 @@ from regrew.episodes.with_critic import Learned, Schedule, WithCritic
 from regrew.problems import base
 from regrew.problems.lanes import Lanes
 
-_NOVELTY = 0.001  # small beside a real reward, so that the critic soon forgets it
+_NOVELTY = 0.001  # of the constant reward, so that the critic soon forgets it
+_LEAST_REWARD = 1e-25  # stands for a constant of 0, which says nothing of the units
 _ENTROPY = 0.01  # beside advantages of size 1
 
 
@@ -64,7 +66,7 @@ class Segments(WithCritic):
         earned = weight[..., None] * problem.rewards(steps)
         tally, so_far, finished = _tallied(memory.tally, so_far, cursor, steps, earned, lanes)
         constant = _constant(memory, steps, lanes) if self.explore else memory.constant
-        ahead, learned = self._bootstrapped(problem, memory.learned, steps, jnp.isfinite(constant), lanes)
+        ahead, learned = self._bootstrapped(problem, memory.learned, steps, constant, lanes)
 
         # A segment stands for this much of an episode, which puts the gradient on J's scale.
         weight = weight * ((1 if self.explore else tally.length) / self.length)
@@ -85,30 +87,31 @@ class Segments(WithCritic):
         return part._replace(returns=batch.returns, decisions=batch.decisions / parts)
 
     def _bootstrapped(
-        self, problem: Episodes, learned: Learned, steps: Steps, blind: Array, lanes: Lanes
+        self, problem: Episodes, learned: Learned, steps: Steps, constant: Array, lanes: Lanes
     ) -> tuple[Array, Learned]:
         """Fits the critic, and returns Σ (γλ)ᵏ δ_{t+k} up to the segment's or the episode's end."""
-        (gae_lambda, decay), rewards = self.settings(learned), problem.rewards(steps)
+        (gae_lambda, decay), (rewards, offset) = self.settings(learned), self.centred(problem, learned, steps, lanes)
         flat = jax.vmap(jax.vmap(lambda observation: self.inputs(problem, observation)))
         inputs, following = flat(steps.observation), flat(steps.next_observation)
         moments = learned.inputs.updated(inputs, steps.alive, lanes)
         inputs, following = moments.standard(inputs), moments.standard(following)
         if self.explore:
-            novelty = (following**2).mean(-1, keepdims=True)
-            rewards = rewards + jnp.where(blind & ~steps.terminated[..., None], _NOVELTY * novelty, 0)
+            size = jnp.maximum(jnp.abs(constant - (0 if offset is None else offset.values[0])), _LEAST_REWARD)
+            novelty = _NOVELTY * size * (following**2).mean(-1, keepdims=True)
+            rewards = rewards + jnp.where(jnp.isfinite(constant) & ~steps.terminated[..., None], novelty, 0)
         stretch = Stretch(inputs, following, rewards, steps.terminated, steps.ended)
         ahead, critic = self.critic.bootstrap(
             learned.critic, stretch, decay * problem.clock.discount, gae_lambda, lanes
         )
         ahead = _centred(ahead, lanes)
         if self.explore:
-            ahead = ahead * jax.lax.rsqrt(lanes.mean((ahead[..., 0] ** 2).mean(0)) + 1e-30)
+            ahead = ahead / unit(root_mean_square(ahead[..., 0], lambda values: lanes.mean(values.mean(0))))
             ahead = ahead.at[..., 0].add(-_ENTROPY * _centred(steps.log_prob, lanes))
-        return ahead, Learned(moments, critic, learned.batches + 1)
+        return ahead, Learned(moments, critic, learned.batches + 1, offset)
 
 
 def _centred(values: Array, lanes: Lanes) -> Array:
-    return values - lanes.mean(values.mean(0))
+    return values - centre(values, lambda values: lanes.mean(values.mean(0)))
 
 
 def _constant(memory: Memory, steps: Steps, lanes: Lanes) -> Array:
@@ -149,6 +152,7 @@ def segments(
     decay: Schedule = 0.99,
     explore: bool = False,
     critic: Critic | None = None,
+    centre: bool = False,
 ) -> Any:
     """Returns the same episodes, drawn `length` steps at a time: a batch size now counts lanes.
 
@@ -165,8 +169,9 @@ def segments(
             has paid the same, reward unfamiliar observations. The gradient then loses J's scale, so a
             penalty's strength loses its meaning.
         critic: As for `with_critic`.
+        centre: As for `with_critic`.
     """
     base.traits_of(problem)
     return problem.replace(
-        credit=Segments(critic or Linear(), gae_lambda, decay, checks.count("length", length), explore)
+        credit=Segments(critic or Linear(), gae_lambda, decay, centre, checks.count("length", length), explore)
     )

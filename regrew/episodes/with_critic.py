@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import checks, keys
+from regrew.core.control import select
+from regrew.core.parts import static
 from regrew.core.types import Array, Key, Params, Scalar, Tree
-from regrew.episodes import advantages, live, networks
+from regrew.episodes import advantages, live, networks, offsets
 from regrew.episodes.critics import Critic, Linear
 from regrew.episodes.moments import Moments
 from regrew.episodes.problem import Episodes, Returns
@@ -24,6 +26,7 @@ class Learned(NamedTuple):
     inputs: Moments  # which standardize what the critic sees
     critic: Tree
     batches: Array
+    offset: offsets.Offset | None = None
 
 
 class WithCritic(Returns):
@@ -32,6 +35,7 @@ class WithCritic(Returns):
     critic: Critic
     gae_lambda: Schedule
     decay: Schedule
+    centre: bool = static()
     traits: ClassVar = {"critic": True}
 
     def __post_init__(self) -> None:
@@ -47,7 +51,8 @@ class WithCritic(Returns):
         inputs, channels = jax.eval_shape(lambda x: self.inputs(problem, x, 0), problem.env.example()).size, 1
         if problem.runner.cost is not None:
             channels += jax.eval_shape(lambda: problem.samples(params, jax.random.key(0), Lanes(1)).cost).size
-        return Learned(Moments.start((inputs,)), self.critic.start(inputs, channels), jnp.int32(0))
+        offset = offsets.Offset(jnp.zeros(channels)) if self.centre and problem.clock.horizon else None
+        return Learned(Moments.start((inputs,)), self.critic.start(inputs, channels), jnp.int32(0), offset)
 
     def advantages(
         self, problem: Episodes, memory: Learned, steps: Steps, key: Key, lanes: Lanes
@@ -62,7 +67,9 @@ class WithCritic(Returns):
         values = live.map_steps(value, seen, steps.alive)
         following = jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])  # 0 after an episode's last step
         discount = decay * problem.clock.continuation(steps.time)[..., None]
-        ahead = advantages.to_go(problem.rewards(steps) + discount * following - values, discount * gae_lambda)
+        last = steps.alive & ~jnp.concatenate([steps.alive[1:], jnp.zeros_like(steps.alive[:1])])
+        rewards, offset = self.centred(problem, memory, steps._replace(terminated=last), lanes)
+        ahead = advantages.to_go(rewards + discount * following - values, discount * gae_lambda)
 
         lengths = steps.alive.sum(0)
         times = _spread(jax.random.fold_in(key, keys.CRITIC), lengths, lanes, problem.clock.longest)
@@ -71,7 +78,21 @@ class WithCritic(Returns):
         weights = jnp.broadcast_to(lengths / len(times), times.shape)
         moments = memory.inputs.updated(inputs, weights, lanes)
         critic = self.critic.fit(memory.critic, moments.standard(inputs), targets, weights, lanes)
-        return ahead, Learned(moments, critic, memory.batches + 1)
+        return ahead, Learned(moments, critic, memory.batches + 1, offset)
+
+    def centred(
+        self, problem: Episodes, learned: Learned, steps: Steps, lanes: Lanes
+    ) -> tuple[Array, offsets.Offset | None]:
+        """Returns the rewards that the critic sees, and their offset, which the first batch sets."""
+        rewards, horizon = problem.rewards(steps), problem.clock.horizon
+        if learned.offset is None or horizon is None:
+            return rewards, None
+        offset = select(learned.batches == 0, offsets.measured(rewards, steps, horizon, lanes), learned.offset)
+        discount = self.settings(learned)[1] * problem.clock.discount
+        left = horizon - 1 - steps.time
+        if problem.traits.segmented:  # whose critic plans past the time limit
+            left = jnp.where((left > 0) & (discount < 1), 2**30, left)
+        return offsets.removed(offset, rewards, steps, left, discount), offset
 
     def settings(self, learned: Learned) -> list[Any]:
         """Returns this batch's λ and decay."""
@@ -90,7 +111,12 @@ def _spread(key: Key, lengths: Array, lanes: Lanes, longest: int) -> Array:
 
 
 def with_critic(
-    problem: BaseProblem, *, gae_lambda: Schedule = 1.0, decay: Schedule = 1.0, critic: Critic | None = None
+    problem: BaseProblem,
+    *,
+    gae_lambda: Schedule = 1.0,
+    decay: Schedule = 1.0,
+    critic: Critic | None = None,
+    centre: bool = False,
 ) -> Any:
     """Returns the same episodes with a learned value function as their baseline.
 
@@ -102,6 +128,8 @@ def with_critic(
         gae_lambda: λ of generalized advantage estimation: below 1, the critic stands in for distant rewards.
         decay: A further discount on the credit that an action gets for each later reward.
         critic: An `rg.extend.Critic`; by default one that is linear in random features.
+        centre: If the first batch's rewards share a constant that dwarfs their differences, let the critic learn
+            only the rest. It adds no bias, and needs a time limit.
     """
     traits_of(problem)
-    return problem.replace(credit=WithCritic(critic or Linear(), gae_lambda, decay))
+    return problem.replace(credit=WithCritic(critic or Linear(), gae_lambda, decay, centre))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import reports
+from regrew.core import moments, reports
 from regrew.core.control import select
 from regrew.core.params import as_params, trained
 from regrew.core.reports import Report
@@ -43,12 +43,14 @@ def paced(
     divergence: optax.Schedule | None = None,
     ceiling: optax.Schedule | None = None,
     most: float = math.inf,
+    lengths: Tree = None,
 ) -> Method:
     """Runs `make(rate)`, steering the rate by rules that need neither the reward's scale nor the run's length.
 
     With `divergence`, the rate follows whatever holds the method's "divergence" metric at that schedule. It stays
     under a ceiling, which is the given schedule or else is learned by comparing θ's moves over successive windows
-    of steps: it rises while they agree, up to `most`, and falls about as 1/t once they undo each other.
+    of steps: it rises while they agree, up to `most`, and falls about as 1/t once they undo each other. Moves are
+    compared in `lengths`, a tree like the parameters, where the variables differ in their units.
     """
 
     def init(params: Params) -> State:
@@ -61,7 +63,7 @@ def paced(
         updates, inner = make(state.rate).update(updates, state.inner, params, **extra)
         report = Report({"learning_rate": state.rate})
         if ceiling is None:
-            state = _compared(state, jax.lax.stop_gradient(trained(as_params(params))))
+            state = _compared(state, jax.lax.stop_gradient(trained(as_params(params))), lengths)
         else:
             state = state._replace(ceiling=jnp.float32(ceiling(state.taken)))
         following = jnp.minimum(state.ceiling, most)
@@ -75,13 +77,14 @@ def paced(
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore
 
 
-def _compared(state: State, point: Params) -> State:
+def _compared(state: State, point: Params, lengths: Tree) -> State:
     """Where a window ends, sets the ceiling by how its move agrees with the last one's."""
     assert state.window is not None
     first, start, previous = state.window
     length, move = 10 + first // 8, optax.tree.sub(point, start)
+    moves = (tree if lengths is None else optax.tree.div(tree, lengths) for tree in (move, previous))
     # Unrelated moves make the rate fall as 1/√t.
-    agreement = _cosine(move, previous) - 1 / 6 - _MOMENTUM_STEPS / length
+    agreement = _cosine(*moves) - 1 / 6 - _MOMENTUM_STEPS / length
     factor = ((first + length) / jnp.maximum(first, length)) ** (3 * agreement)
     ceiling = (jnp.minimum(state.ceiling, 2 * state.rate) * factor).astype(jnp.float32)
     ended = Window(state.taken, point, move), ceiling
@@ -92,5 +95,5 @@ def _compared(state: State, point: Params) -> State:
 def _cosine(first: Params, second: Params) -> Array:
     """Is 0 where θ stands still, so that the rate does not grow then."""
     first, second = (jax.tree.map(lambda leaf: jnp.nan_to_num(leaf.astype(jnp.float32)), x) for x in (first, second))
-    lengths = optax.tree.norm(first) * optax.tree.norm(second)
-    return jnp.where(lengths > 0, optax.tree.vdot(first, second) / lengths, 0)
+    first, second = (moments.divided(x, moments.unit(moments.norm(x))) for x in (first, second))
+    return jnp.asarray(optax.tree.vdot(first, second))

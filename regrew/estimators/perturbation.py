@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import checks
+from regrew.core import checks, moments
 from regrew.core.params import statistics_of, trained, with_statistics
 from regrew.core.reports import Count, Report
 from regrew.core.settings import recorded
@@ -56,7 +56,7 @@ def pathwise(problem: base.BaseProblem, batch_size: int) -> Method:
 class _Pairs(NamedTuple):
     lanes: Lanes
     centre: Params
-    directions: Params  # one for each lane
+    directions: Params  # u / σ, for each lane
     values: Array  # (lanes, channels)
     slopes: Array
 
@@ -75,21 +75,24 @@ class _Smoothed(_WithoutLogProb):
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Any, Tree, Report]:
         smoothing: Any = self.smoothing(memory) if callable(self.smoothing) else self.smoothing
         one, centre = self.problem.lanes(1), trained(params)
+        spreads = jax.tree.map(lambda spread, part: jax.tree.map(lambda _: spread, part), smoothing, centre)
 
         def pair(key: Key) -> tuple[Params, Report]:
             direction_key, sample_key = jax.random.split(key)
             direction = optax.tree.random_like(direction_key, centre)
 
             def side(sign: Array) -> Report:
-                point = optax.tree.cast_like(optax.tree.add_scale(centre, sign * smoothing, direction), centre)
+                point = jax.tree.map(
+                    lambda x, spread, u: (x + sign * spread * u).astype(x.dtype), centre, spreads, direction
+                )
                 point = with_statistics(point, statistics_of(params))
                 return self.problem.draw(point, self.problem.start(point, one), sample_key, one)[2]
 
-            return direction, jax.vmap(side)(jnp.array([1.0, -1.0]))
+            return optax.tree.div(direction, spreads), jax.vmap(side)(jnp.array([1.0, -1.0]))
 
         directions, reports = jax.vmap(pair)(lanes.keys(key))
         values = base.channels(reports.metrics["reward"], reports.metrics.get("cost"))
-        slopes = (values[:, 0] - values[:, 1]) / (2 * smoothing)
+        slopes = moments.difference(values[:, 0], values[:, 1]) / 2
         metrics = {name: lanes.mean(value.mean(1)) for name, value in reports.metrics.items()}
         counts = {name: Count.of(lanes.sum(count.words[..., 1].sum(1))) for name, count in reports.counts.items()}
         return _Pairs(lanes, centre, directions, values.mean(1), slopes), memory + 1, Report(metrics, counts)
@@ -101,12 +104,13 @@ class _Smoothed(_WithoutLogProb):
 
 @recorded
 def zeroth_order(
-    problem: base.BaseProblem, batch_size: int, smoothing: Scalar | Callable[[Array], Scalar] = 0.1
+    problem: base.BaseProblem, batch_size: int, smoothing: Scalar | Callable[[Array], Tree] = 0.1
 ) -> Method:
     """Estimates ∇J from rewards alone: the mean of u·(R(θ + σu) − R(θ − σu)) / 2σ, with u ~ N(0, I).
 
     It is unbiased for J smoothed by a Gaussian of spread σ = `smoothing`, and so off by O(σ²); σ may be a
-    schedule. `batch_size` counts samples, two for each direction, which share their random numbers.
+    schedule, which may give a tree like the parameters. `batch_size` counts samples, two for each direction,
+    which share their random numbers.
     """
     pairs = -(-checks.count("batch_size", batch_size, least=2) // 2)
     if not callable(smoothing):
