@@ -58,27 +58,34 @@ def test_a_limit_gives_the_randomized_optimum():
     assert rg.constraints.feasibility(run).met
 
 
-@pytest.mark.parametrize(("task", "threshold"), [("CartPole-v1", 475), ("Acrobot-v1", -100)])
-def test_classic_control_within_40_000_steps(task, threshold):
-    problem = rg.episodes(task, normalize=False)  # as in the benchmarks
+@pytest.mark.parametrize(
+    ("task", "threshold", "normalize"),
+    [
+        ("CartPole-v1", 475, None),
+        pytest.param("CartPole-v1", 475, False, marks=pytest.mark.slow),
+        pytest.param("Acrobot-v1", -100, None, marks=pytest.mark.slow),
+    ],
+)
+def test_most_seeds_solve_classic_control_within_40_000_steps(task, threshold, normalize):
+    problem = rg.episodes(task, normalize=normalize)
     method = rg.auto(problem)
-    run, returns = rg.train(method, problem.init(KEY), KEY, 96), []
-    for _ in range(5):  # the return dips now and then, at steps that rounding decides
-        run = rg.train(method, run, KEY, 12)
-        returns.append(rg.evaluate(problem, run.params, KEY, 64).mean)
-    assert run.history["env_steps"][-1] < 40_000
-    assert np.median(returns) > threshold
+    options = {
+        "monitor": lambda params, key: {"test": rg.evaluate(problem, params, key, 64).mean},
+        "until": lambda metrics: metrics["test"] > threshold,
+    }
+    runs = [rg.train(method, problem.init(key), key, 156, every=12, **options) for key in jax.random.split(KEY, 6)]
+    assert sum(run.status == rg.Status.STOPPED for run in runs) >= 4
+    assert max(run.history["env_steps"][-1] for run in runs) < 40_000
     assert str(method).startswith("auto: 8 segments of 32 steps")
 
 
-@pytest.mark.parametrize(("task", "threshold"), [("CartPole-v1", 475), ("Acrobot-v1", -100)])
-def test_classic_control_with_every_default(task, threshold):
-    problem = rg.episodes(task)
-    method = rg.auto(problem)
-    run = rg.train(method, problem.init(KEY), KEY, 12)
-    while rg.evaluate(problem, run.params, KEY, 64).mean <= threshold:  # rounding decides where the return dips later
-        run = rg.train(method, run, KEY, 12)
-        assert run.history["env_steps"][-1] < 40_000
+@pytest.mark.slow
+def test_a_python_score_runs_only_for_the_samples_that_are_counted():
+    scored = []
+    problem = cases.gaussian(score=rg.host(lambda x: scored.append(len(x)) or -np.abs(x / 1e6 - 3)), std=1e6)
+    run = rg.train(rg.auto(problem), 0.0, KEY, 300)
+    assert sum(scored) == run.history["samples"][-1]
+    assert run.params == pytest.approx(3e6, rel=0.05)
 
 
 def test_a_trust_region_holds_and_rests_at_the_regularized_optimum():

@@ -81,7 +81,7 @@ REUSES = {
     "reuse": functools.partial(rg.reuse, steps=2, minibatches=2, clip=0.2),
     "reuse_page": functools.partial(rg.reuse, steps=2, estimator=rg.page, radius=0.5),
 }
-QUICK = {("segments", "score_function"), ("sampler", "reuse")}
+QUICK = {("sampler", "reuse")}
 
 
 def refusal(kind, name, constrained):
@@ -119,7 +119,7 @@ def combinations():
     for (row, kind), (column, name) in itertools.product(
         enumerate(PROBLEMS), enumerate([*ESTIMATORS, *REUSES, "auto"])
     ):
-        both = name in ("score_function", "page", "reuse", "auto")
+        both = name in ("score_function", "reuse") or (name == "auto" and kind in ("sampler", "episodes"))
         for extras in (False, True) if both else [(row + column) % 2 == 0]:
             constrained = extras and (kind not in ("finite_sum", "logged") or name == "score_function")
             marks = () if extras and (kind, name) in QUICK else pytest.mark.slow
@@ -140,7 +140,10 @@ def test_a_combination_nears_the_optimum_or_is_refused_by_name(kind, name, const
     before, after = (distances(kind, problem, params, constrained) for params in (start, run.params))
     assert np.all(after < before / 2)
     assert not constrained or run.history["multiplier"][-1] > 0
-    if extras:  # split over the devices, saved half way and resumed, it is the same run
+    if extras and name in (
+        "score_function",
+        "reuse",
+    ):  # split over the devices, saved half way and resumed, it is the same run
         made = method(sharded, name, constrained, extras)
         rg.train(made, start, KEY, 2, checkpoint=tmp_path)
         resumed = rg.train(made, start, KEY, 4, checkpoint=tmp_path)

@@ -84,11 +84,11 @@ def limited(units):
     return rg.auto(problem, limit=units.cost * (TARGET.sum() - 1.5))
 
 
-def lasso(units):
+def lasso(units, regularizer):
     def loss(theta, row):
         return units.reward * jnp.sum((units.plain(theta) - row) ** 2) / 2
 
-    return rg.auto(rg.finite_sum(loss, TARGET + np.array([[1.0], [-1.0]], np.float32)), units.l1(0.5))
+    return rg.auto(rg.finite_sum(loss, TARGET + np.array([[1.0], [-1.0]], np.float32)), regularizer)
 
 
 SLOPE = float(jax.nn.sigmoid(1.0) * jax.nn.sigmoid(-1.0))
@@ -99,7 +99,7 @@ PROBLEMS = {
     "short sum": (lambda units: rg.auto(regression(units, 200)), least_squares(200), 0.005),
     "long sum": (lambda units: rg.auto(regression(units, 5000)), least_squares(5000), 0.03),
     "limit": (limited, TARGET - 0.5, 0.1),
-    "lasso": (lasso, [0.7, 0.1, 0], 0.005),
+    "lasso": (lambda units: lasso(units, units.l1(0.5)), [0.7, 0.1, 0], 0.005),
     "log": (lambda units: rg.auto(log(units), units.l1(SLOPE)), np.sign(TARGET), 0.02),
 }
 REGULARIZED = {"lasso", "log"}
@@ -153,6 +153,17 @@ def test_offsets_do_not_matter(name, offset, origin, reward, unit):
 @pytest.mark.parametrize("reward", [0.1, 3e-21, 7e19])
 def test_equal_rewards_move_nothing(name, reward):
     np.testing.assert_array_equal(solver(name)(Units(reward, offset=0.7, signal=0.0)), 0)
+
+
+@slow
+def test_a_regularizer_with_no_metric_takes_any_units():
+    @jax.jit
+    def solved(reward, unit):
+        method = lasso(Units(reward, variables=(unit,) * 3), rg.prox.l2_norm(0.5 * reward / unit))
+        return rg.train(method, jnp.zeros(3), KEY, 1000).params / unit
+
+    for reward, unit in [(1e20, 1.0), (1e-20, 1.0), (1.0, 1e15), (1.0, 1e-15)]:
+        np.testing.assert_allclose(solved(reward, unit), TARGET * (1 - 0.5 / np.linalg.norm(TARGET)), atol=0.01)
 
 
 class Linear(nn.Module):

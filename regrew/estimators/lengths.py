@@ -150,6 +150,8 @@ def _sample_values(
             return [reward] if samples.cost is None else [reward, samples.cost.reshape(reward.size, -1).sum(1)]
 
         return outcomes, len(jax.eval_shape(outcomes, params))
+    if problem.traits.python_score:  # which runs only for the samples that are counted; the log-weights suffice
+        problem = problem.replace(score=lambda *_: 0.0)
     batch = problem.draw(params, problem.start(params, lanes), key, lanes)[0]
 
     def reweighted(point: Params) -> list[Array]:

@@ -45,6 +45,7 @@ class Traits:
     Attributes:
         score_term: The surrogate knows how the samples' distribution moves with θ.
         differentiable: Derivatives flow through `samples`.
+        python_score: Its `score` is plain Python, which may be costly.
         shardable: Its lanes can be split over devices.
         sharded: They are.
         rows: The number of rows of its data set, if it has one.
@@ -62,6 +63,7 @@ class Traits:
 
     score_term: bool = True
     differentiable: bool = True
+    python_score: bool = False
     shardable: bool = True
     sharded: bool = False
     rows: int | None = None

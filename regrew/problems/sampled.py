@@ -85,6 +85,7 @@ class Problem(base.BaseProblem):
         return base.Traits(
             score_term=self.log_prob is not None,
             differentiable=not isinstance(self.score, HostScore),
+            python_score=isinstance(self.score, HostScore),
             rows=self.data and self.data.size,
             samples_per_row=self.samples_per_input,
             only_rows=self.only_rows,

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from regrew.core import moments
 from regrew.core.checks import precise
 from regrew.core.params import as_params, statistics_of, trained, with_statistics
 from regrew.core.types import Array, Params, Scalar
@@ -46,7 +47,7 @@ def _distance(regularizer: Regularizer, params: Params, loss_gradient: Params) -
     residual = Leaves(gradient)
     for block in regularizer.bind(params).blocks:
         residual |= _shortest(block, pick(point, block.paths), pick(gradient, block.paths))
-    return optax.tree.norm(residual)
+    return moments.norm(residual)
 
 
 def _mapping(regularizer: Block | Sum, point: Leaves, ascent: Leaves, step: Scalar) -> Leaves:

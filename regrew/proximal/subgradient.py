@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from regrew.core import moments
 from regrew.core.types import Array, Scalar
 from regrew.prox import solvers
 from regrew.prox.leaves import Leaves, each, pick, same_step
@@ -118,13 +119,14 @@ def measured_steps(
 def mean_square(moment: Leaves, gradient: Leaves, count: Array) -> Leaves:
     """Returns the moving average of squared gradients after `count` steps, with no bias toward its start."""
     weight = (1 - _SQUARE_DECAY) / (1 - _SQUARE_DECAY ** count.astype(jnp.float32))
-    return each(lambda old, g: old + weight * (g**2 - old), moment, gradient)
+    return each(lambda old, g: moments.square(moments.blended(moments.root(old), g, weight)), moment, gradient)
 
 
 def normalized_steps(regularizer: Sum, point: Leaves, rate: Scalar, moment: Leaves) -> Leaves:
     """Returns Adam's S = η/√v, capped so that G moves an entry by at most about η, and pooled where G needs that."""
-    # The floor keeps the root's derivative finite.
-    scales = each(lambda v: jnp.sqrt(jnp.maximum(v, jnp.finfo(v.dtype).tiny)) + _EPSILON, moment)
+    roots = each(moments.root, moment)
+    floor = _EPSILON * moments.unit(moments.largest(roots))
+    scales = each(lambda root: root + floor.astype(root.dtype), roots)
     if slopes := metric.pull(regularizer, point, rate):
         scales = each(jnp.maximum, scales, slopes)
     return each(jnp.divide, same_step(rate, point), _pooled(regularizer, scales))

@@ -58,7 +58,7 @@ class Checkpoint:
         try:
             if difference := self.identity.difference(save.details, opens_alike):
                 raise CheckpointError(difference)
-            run, state = loading.run_of(save, arrays, self.params), matched(start.state, arrays, "state")
+            run, state = loading.run_of(save, arrays, self.params), loading.state_of(start.state, arrays)
         except CheckpointError as error:
             raise CheckpointError(
                 f"{self.folder.path} holds a different run: {error}. Choose another folder. To go on from its "

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core.reports import Status
-from regrew.core.types import Params
+from regrew.core.types import Params, Tree
+from regrew.episodes.offsets import Offset
+from regrew.estimators.lengths import Lengths
 from regrew.storage import forms
 from regrew.storage.folder import RUN, SWEEP, Folder
-from regrew.storage.saves import Arrays, CheckpointError, Path, Save, under
+from regrew.storage.saves import Arrays, CheckpointError, Path, Save, matched, under
 from regrew.training.run import Output, Run, StoredState
 
 
@@ -106,3 +108,18 @@ def _members(save: Save, like: Params) -> Any:
     """Returns `like`, with a first axis of members if the save is a sweep's."""
     size = next((tuple(entry["shape"]) for entry in save.details["arrays"] if entry["name"] == "steps"), ())
     return jax.tree.map(lambda leaf: np.broadcast_to(leaf, size + np.shape(leaf)), like) if size else like
+
+
+def state_of(like: Tree, arrays: Arrays) -> Tree:
+    """Returns the saved state. One from before `auto` measured units gets zeros for them, which change nothing."""
+    if len(under(arrays, "state")) == len(jax.tree.leaves(like)):
+        return matched(like, arrays, "state")
+
+    def is_unit(node: Tree) -> bool:
+        return isinstance(node, Lengths | Offset)
+
+    def filled(node: Tree, saved: Tree) -> Tree:
+        return jax.tree.map(jnp.zeros_like, node) if is_unit(node) else saved
+
+    rest = jax.tree.map(lambda node: None if is_unit(node) else node, like, is_leaf=is_unit)
+    return jax.tree.map(filled, like, matched(rest, arrays, "state"), is_leaf=is_unit)

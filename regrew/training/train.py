@@ -17,8 +17,8 @@ from regrew.core.closures import hoist
 from regrew.core.params import as_params
 from regrew.core.reports import Status
 from regrew.core.types import Array, Key, Method, Metrics, Params, Tree
-from regrew.storage.saves import CheckpointError, matched
-from regrew.training import history, loop
+from regrew.storage.saves import CheckpointError
+from regrew.training import history, loading, loop
 from regrew.training import progress as bars
 from regrew.training.checkpoint import Checkpoint
 from regrew.training.driver import Driver
@@ -112,7 +112,7 @@ def _origin(method: Method, run: Params | Run) -> Run:
     if isinstance(run.state, StoredState):
         try:
             arrays = {f"state/{name}": array for name, array in run.state.arrays.items()}
-            return dataclasses.replace(run, state=matched(shapes, arrays, "state"))
+            return dataclasses.replace(run, state=loading.state_of(shapes, arrays))
         except CheckpointError:
             return dataclasses.replace(run, state=None, iterate=run.params)
     if jax.tree.map(jnp.shape, shapes) != jax.tree.map(jnp.shape, run.state):

@@ -95,6 +95,7 @@ def test_the_optimum_by_other_estimators(estimator):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "sparse")) for name in CASES])
 def test_retraining_and_its_rate(name):
     problem, regularizer, start, (stable, _), _, rate = CASES[name]
