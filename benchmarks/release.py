@@ -1,5 +1,6 @@
 """This checkout beside the last release, each in processes of its own that take turns. It needs the git history."""
 
+import compileall
 import contextlib
 import json
 import pathlib
@@ -59,6 +60,8 @@ def checkouts():
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", RELEASE, "regrew"], cwd=ROOT)
         subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+        for checkout in (ROOT, folder):  # as an install does
+            compileall.compile_dir(f"{checkout}/regrew", quiet=1)
         yield ROOT, folder
 
 
@@ -72,7 +75,7 @@ def python(checkout, code):
 def readme():
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
     with checkouts() as both:
-        turns = [[python(checkout, code)[1] for checkout in both] for _ in range(harness.sized(smoke=1, cpu=5))]
+        turns = [[python(checkout, code)[1] for checkout in both] for _ in range(harness.sized(smoke=1, cpu=3))]
     yield harness.row("the README's example, start to end", "0.2.0", *map(statistics.median, zip(*turns, strict=True)))
 
 

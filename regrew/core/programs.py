@@ -16,10 +16,10 @@ from regrew.core.closures import Closure, hoist
 from regrew.core.reports import find
 from regrew.core.types import Tree
 
-# Options for XLA on a CPU. Compiling takes a half and a third of the time under the first two.
-_FEW_PASSES = (("xla_backend_optimization_level", 1), ("xla_llvm_disable_expensive_passes", True))
+# Options for XLA on a CPU. The first proves more copies needless. The others cut compilation by a half and two thirds.
+IN_PLACE = (("xla_cpu_copy_insertion_use_region_analysis", True),)
+_FEW_PASSES = (*IN_PLACE, ("xla_backend_optimization_level", 1), ("xla_llvm_disable_expensive_passes", True))
 _NO_PASSES = (("xla_backend_optimization_level", 0), ("xla_llvm_disable_expensive_passes", True))
-IN_PLACE = (("xla_cpu_copy_insertion_use_region_analysis", True),)  # proves more copies of a state needless
 with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
 _MOST_PROGRAMS, _MOST_EMBEDDED_BYTES = 32, 2**16
@@ -33,17 +33,25 @@ class Program:
     """A jitted function that refuses, before it first runs, to need more memory than the device has."""
 
     def __init__(self, function: Callable[..., Tree], **options: Any) -> None:
-        # JAX's caches go with the lambda. An argument that is not read may still be what names the devices.
-        self.jitted = jax.jit(devices.broadcasting(lambda *args: function(*args)), keep_unused=True, **options)
+        self.function, self.options, self._jitted = devices.broadcasting(function), options, {}
         self.working_bytes: int | None = None
 
     def __call__(self, *args: Tree) -> Tree:
         self.require_memory(*args)
-        return self.jitted(*args)
+        return self.bound(*args)()
+
+    def bound(self, *args: Tree) -> functools.partial[Tree]:
+        """Gives JAX only the leaves, since its global caches would keep a closure's trace, and all in it, alive."""
+        (leaves, forms), function = zip(*map(jax.tree.flatten, args), strict=True), self.function
+        if forms not in self._jitted:  # an argument that is not read is kept, since it may be what names the devices
+            flat = lambda *leaves: function(*map(jax.tree.unflatten, forms, leaves))  # noqa: E731
+            self._jitted[forms] = jax.jit(flat, keep_unused=True, **self.options)
+        return functools.partial(self._jitted[forms], *leaves)
 
     def require_memory(self, *args: Tree) -> None:
         if self.working_bytes is None and not tracing(args):
-            usage = self.jitted.lower(*args).compile().memory_analysis()
+            call = self.bound(*args)
+            usage = call.func.lower(*call.args).compile().memory_analysis()  # pyright: ignore
             size = usage.temp_size_in_bytes + usage.output_size_in_bytes if usage else 0
             devices.require_memory("one call", size, "a smaller batch")
             self.working_bytes = size - (usage.alias_size_in_bytes if usage else 0)
@@ -86,7 +94,7 @@ def options_for(closure: Closure, *, once: bool) -> tuple[Any, ...]:
 
 def jit(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """`jax.jit` for a function of the package whose arguments hold closures."""
-    return functools.wraps(function)(lambda *args: program(function, args).jitted(*args))
+    return functools.wraps(function)(lambda *args: program(function, args).bound(*args)())
 
 
 @devices.broadcasting
