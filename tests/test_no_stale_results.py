@@ -140,6 +140,15 @@ def test_a_second_problem_has_its_own_data(make, wrap):
         assert make(wrap(lambda: (target * jnp.ones(1000)).mean()))() == pytest.approx(value, abs=1e-3)  # noqa: B023
 
 
+def test_an_array_mended_after_an_error_is_seen():
+    target = np.full(1000, np.nan)
+    method = descent(loss_of(lambda: jnp.mean(target * jnp.ones(1000))))
+    with pytest.raises(rg.TrainingError) as caught:  # which keeps its frames, as a notebook does
+        rg.train(method, 0.0, KEY, 1)
+    target[:] = 2
+    assert (rg.train(method, 0.0, KEY, 1).params, caught.value.run.steps) == (2, 0)
+
+
 def test_a_checkpoint_does_not_resume_on_other_data(tmp_path):
     def run(value):
         target = jnp.full(1000, value)

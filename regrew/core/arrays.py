@@ -44,7 +44,10 @@ def digest(*arrays: Any) -> str:
 
 
 def frozen(tree: Tree) -> Tree:
-    """Returns JAX arrays. NumPy's are copied first: on a CPU, JAX may share their memory and see later writes."""
+    """Returns JAX arrays, for which NumPy's are copied. Keep these in place of what a trace read.
+
+    JAX may share a NumPy array's memory, and it reuses its conversion of a 64-bit one for as long as that lives.
+    """
 
     def copied(leaf: Any) -> Any:
         return np.array(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)) if isinstance(leaf, np.ndarray) else leaf

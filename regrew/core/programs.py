@@ -107,7 +107,8 @@ def call(function: Callable[..., Tree], *args: Tree, owner: Any = None) -> Tree:
         closure = hoist(function, *args)
         if checks.is_traced(closure):
             return closure(*args)
-        result = program(Closure.__call__, closure, owner, options_for(closure, once=True))(frozen(closure), *args)
+        closure = frozen(closure)
+        result = program(Closure.__call__, closure, owner, options_for(closure, once=True))(closure, *args)
         if closure.trace.calls_host:
             jax.block_until_ready(result)
     if errors:

@@ -136,11 +136,9 @@ def deferred(number: signal.Signals, wanted: bool) -> Iterator[list[int]]:
 
 def _agreed(*values: int) -> list[int]:
     """Processes must step, save and stop together, though their clocks and signals differ."""
-    return (
-        list(values)
-        if jax.process_count() == 1
-        else multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
-    )
+    if jax.process_count() == 1:
+        return list(values)
+    return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
 
 
 def _ended(position: Position, rows: Metrics, error: BaseException | None) -> Run:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks, devices, host, meshes, programs, reports, settings
-from regrew.core.arrays import digest
+from regrew.core.arrays import digest, frozen
 from regrew.core.closures import hoist
 from regrew.core.params import as_params
 from regrew.core.reports import Status
@@ -84,6 +84,7 @@ def train(
             end, rows = loop.scan(step, start, key, steps, bars.traced(progress, steps))
             return loop.finished(end, history.joined([earlier, rows], jnp))
 
+        step = frozen(step)
         driver, first, folder = Driver(step, key, begin, method.update), int(start.steps), None
         if first + steps > _MOST_STEPS:
             raise ValueError(f"a run has at most {_MOST_STEPS:,} steps; got {steps:,}")
