@@ -58,13 +58,10 @@ def test_a_limit_gives_the_randomized_optimum():
     assert rg.constraints.feasibility(run).met
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "threshold", "normalize"),
-    [
-        ("CartPole-v1", 475, None),
-        pytest.param("CartPole-v1", 475, False, marks=pytest.mark.slow),
-        pytest.param("Acrobot-v1", -100, None, marks=pytest.mark.slow),
-    ],
+    [("CartPole-v1", 475, None), ("CartPole-v1", 475, False), ("Acrobot-v1", -100, None)],
 )
 def test_most_seeds_solve_classic_control_within_40_000_steps(task, threshold, normalize):
     problem = rg.episodes(task, normalize=normalize)

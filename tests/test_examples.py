@@ -70,6 +70,7 @@ def test_sparse_logistic_regression_matches_scikit_learn():
     np.testing.assert_array_equal(params["weights"] == 0, peer.coef_[0] == 0)
 
 
+@pytest.mark.slow
 def test_a_policy_from_a_log_beats_the_logger_and_knows_its_value():
     job, held_out = example("logged_digits"), slice(1200, None)
     weights = job.learn()

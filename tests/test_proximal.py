@@ -218,14 +218,14 @@ def test_frozen_layers_stay_bit_identical():
     assert np.all(result["layers"][1]["kernel"][...] != params["layers"][1]["kernel"][...])
 
 
-def test_eager_steps_compile_their_loops_once():
-    traces = []
-    counted = prox.custom(jnp.sum, lambda x, step: traces.append(None) or x - step)
-    method, params = proximal(counted, 0.1), jnp.ones(3)
-    state = method.init(params)
-    for _ in range(3):
-        _, state = method.update(params, state, params)
-    assert len(traces) == 1
+def test_eager_steps_compile_their_loops_once(caplog):
+    looping = prox.custom(jnp.sum, lambda x, step: jax.lax.fori_loop(0, 2, lambda _, x: x - step / 2, x))
+    method, params = proximal(looping, 0.1), jnp.ones(3)
+    _, state = method.update(params, method.init(params), params)
+    with jax.log_compiles(), caplog.at_level("WARNING"):
+        updates, _ = method.update(params, state, params)
+    np.testing.assert_allclose(updates, -0.2, rtol=1e-5)
+    assert "XLA compilation" not in caplog.text
 
 
 def test_no_regularizer_is_the_optimizer_alone():

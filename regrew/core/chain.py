@@ -56,7 +56,7 @@ def require_untouched(updates: Tree, extra: dict[str, Any], name: str) -> None:
 
 def _notes(extra: dict[str, Any]) -> Notes | None:
     key, notes = _by_hand.get()
-    return extra.get("notes", notes if "key" in extra and key() is extra["key"] else None)
+    return extra.get("notes", notes if extra.get("key") is not None and key() is extra["key"] else None)
 
 
 @jax.jit

@@ -19,7 +19,7 @@ def numbers(name: str, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError as error:
-        raise ValueError(f"{name} must be numbers, in rows of one shape (a rectangular array): {error}") from None
+        raise ValueError(f"{name} must be numbers, in rows of one shape: {error}") from None
     if array.dtype.kind in "OUST":
         array = _from_objects(name, np.where(value.isna(), np.nan, array) if hasattr(value, "isna") else array)
     require_real(name, array.dtype)

@@ -111,6 +111,9 @@ class Sum:
         if self.parts and not checks.is_traced((self.terms, leaves, steps)):
             # Run op by op, each loop inside would be compiled anew at every call.
             return _compiled_prox(self.terms, self.reaches, leaves, steps)
+        return self._by_block(leaves, steps)
+
+    def _by_block(self, leaves: Leaves, steps: Leaves) -> Leaves:
         result = Leaves(leaves)
         for block in self.blocks:
             result |= block.prox(pick(leaves, block.paths), pick(steps, block.paths))
@@ -122,7 +125,7 @@ class Sum:
 
 @functools.partial(compiled, static_argnums=1)
 def _compiled_prox(terms: tuple[Term, ...], reaches: Reaches, leaves: Leaves, steps: Leaves) -> Leaves:
-    return Sum(terms, reaches).prox(leaves, steps)
+    return Sum(terms, reaches)._by_block(leaves, steps)
 
 
 def _clip(parts: list[Part], leaves: Leaves) -> Leaves:

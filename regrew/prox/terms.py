@@ -147,7 +147,7 @@ class Atom(Term):
     def traits(self) -> Traits:
         rule = self.rule
         metric = rule.metric or self.scope is Scope.ENTRY
-        foreign = not str(getattr(rule.prox, "__module__", None)).startswith("regrew.")
+        foreign = not str(getattr(getattr(rule.prox, "func", rule.prox), "__module__", None)).startswith("regrew.")
         return Traits(rule.name, self.scope, rule.convex, metric, rule.value is None, rule.can_fail, foreign)
 
     @property

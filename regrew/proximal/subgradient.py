@@ -118,7 +118,7 @@ def measured_steps(
 
 def mean_square(moment: Leaves, gradient: Leaves, count: Array) -> Leaves:
     """Returns the moving average of squared gradients after `count` steps, with no bias toward its start."""
-    weight = (1 - _SQUARE_DECAY) / (1 - _SQUARE_DECAY ** count.astype(jnp.float32))
+    weight = jnp.minimum((1 - _SQUARE_DECAY) / (1 - _SQUARE_DECAY ** count.astype(jnp.float32)), 1)
     return each(lambda old, g: moments.square(moments.blended(moments.root(old), g, weight)), moment, gradient)
 
 

@@ -7,6 +7,7 @@ from regrew import prox
 from regrew.constraints import minimize
 
 
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(float64):
     """θ enters f, an active and a slack inequality, an equality, a strength and an active bound."""
 

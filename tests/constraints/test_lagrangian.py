@@ -51,6 +51,7 @@ def test_the_default_settles_whatever_the_scales():
     assert feasibility(runs).met.all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [rg.score_function, rg.page])
 def test_several_costs_with_a_regularizer(estimator):
     problem = gaussian(lambda _, x: x)
@@ -111,6 +112,7 @@ def test_an_impossible_limit_is_reported():
     assert not report.met and not run.history["feasible"].any() and 0.5 <= report.violation < 0.55
 
 
+@pytest.mark.slow
 def test_the_standard_error_is_the_spread_of_the_reported_cost():
     method = optax.chain(lagrangian(gaussian(lambda _, x: x), 5.0, 8), optax.sgd(0.0))
     reports = jax.jit(jax.vmap(lambda key: feasibility(rg.train(method, 0.0, key, 40))))(jax.random.split(KEY, 800))
@@ -142,6 +144,7 @@ def test_a_constrained_mdp_ends_at_its_randomized_optimum():
     assert feasibility(run).met
 
 
+@pytest.mark.slow
 def test_a_sharded_problem_gives_the_same_run():
     problem = gaussian(lambda _, x: x)
     plain, sharded = (

@@ -216,6 +216,7 @@ def test_random_convex_programs_agree_with_cvxpy(kind, size, seed):
         np.testing.assert_allclose(multipliers, limit.dual_value, atol=3e-3, rtol=3e-3)
 
 
+@pytest.mark.slow
 def test_a_large_program_needs_no_matrix():
     size = 50_000
     target = np.random.default_rng(0).normal(size=size).astype(np.float32)
@@ -231,6 +232,7 @@ def test_a_large_program_needs_no_matrix():
     assert compiled.memory_analysis().temp_size_in_bytes < 100 * target.nbytes
 
 
+@pytest.mark.slow
 def test_pytrees_of_any_numbers_keep_their_shape():
     def f(point):
         return jnp.sum((point["w"] - 2) ** 2) + point["b"] ** 2

@@ -44,6 +44,7 @@ def test_noise_does_not_inflate_the_estimate():
     assert cases.standard_errors(found.mean**2, 1) < 4.5
 
 
+@pytest.mark.slow
 def test_stationarity_as_a_stopping_rule():
     case, l1 = cases.distance(), rg.prox.l1(0.5)
     method = optax.chain(rg.score_function(case.problem, 1000), rg.proximal(l1, 0.05))
@@ -89,6 +90,7 @@ def test_the_checker_passes(make):
     assert rg.check(*make()[:2], KEY) == []
 
 
+@pytest.mark.slow
 def test_compare_measures_variance_for_each_sample():
     problem = cases.gaussian(score=lambda x: x**2)  # at 0: Var x³ = 15, and Var 2x = 4
     estimators = {"plain": rg.score_function(problem, 50, baseline=False), "pathwise": rg.pathwise(problem, 10)}

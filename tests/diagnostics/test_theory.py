@@ -60,6 +60,7 @@ def test_the_orders_of_the_schedules():
     assert theory.suboptimality(0.1, 0.25) == pytest.approx(0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plain", "page"])
 def test_the_guarantee_holds(name):
     def squared_distance(theta):

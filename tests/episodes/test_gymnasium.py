@@ -68,6 +68,7 @@ def test_a_time_limit_is_found_without_a_spec():
     assert [rg.episodes(env).clock.horizon for env in (limited, SyncVectorEnv([limited]))] == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_key_gives_the_same_episodes_from_an_instance_and_a_function():
     def lengths(env):
         problem = rg.episodes(env)

@@ -35,6 +35,7 @@ def test_actions_that_start_below_zero():
     assert problem.policy(params, [0, 0, 0]).log_prob(-1) == pytest.approx(1 - np.log(np.e + 2))
 
 
+@pytest.mark.slow
 def test_several_choices_at_once():
     problem = rg.episodes(bandit(rg.spaces.MultiDiscrete([2, 3]), jnp.sum), zeros(5))
     distribution = problem.policy(problem.init(KEY), np.zeros(3))
@@ -82,6 +83,7 @@ def test_continuous_policies_learn(network):
     assert jax.tree.map(jnp.result_type, params) == jax.tree.map(jnp.result_type, problem.init(KEY))
 
 
+@pytest.mark.slow
 def test_bounded_actions_stay_in_bounds_and_the_spread_is_not_regularized():
     problem = rg.episodes(bandit(rg.spaces.Box(2, 3, (1,)), lambda a: 0.0), zeros(1))
     params = learned(problem, 3, rg.prox.l1(100.0))

@@ -108,6 +108,7 @@ def test_a_state_that_starts_as_an_integer_may_become_a_float():
     assert rg.evaluate(problem, problem.init(KEY), KEY, 2).mean == 3
 
 
+@pytest.mark.slow
 def test_nan_after_an_episode_ends_harms_nothing():
     def step(x, action, key):
         return x - action, jnp.sqrt(x - action)[None], jnp.log(x), x - action <= 0

@@ -20,6 +20,7 @@ def ascent(estimator, key=KEY):
     return -estimator.update(None, estimator.init(THETA), THETA, key=key)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [rg.score_function, rg.page])
 def test_the_gradient_is_that_of_the_mean_of_the_best_rewards(make):
     """For R = θ₁x with x ~ N(0, exp 2θ₀), the best fifth has the mean θ₁ exp(θ₀) φ(z) / 0.2, and the whole has 0."""

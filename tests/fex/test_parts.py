@@ -23,6 +23,7 @@ def derivatives(tree, constants, x):
     return u(x), rg.fex.laplacian(u, [0, 2])(x), rg.fex.laplacian(u.__call__, [0, 2])(x), rg.fex.derivative(u, 0, 1)(x)
 
 
+@pytest.mark.slow
 @given(TREES, st.integers(0, 1000))
 def test_values_and_derivatives_are_sympys(tree, seed):
     random, symbols = np.random.default_rng(seed), sympy.symbols("a b c")

@@ -61,6 +61,7 @@ def test_an_equation_is_solved_to_six_digits(equation):
     assert equation.error(result.function) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_scalar_loss_may_be_negative():
     """The Ritz energy of −u″ = 2.1 with u(±1) = 0 is least at 1.05(1 − x²), where it is −1.47."""
     nodes, weights = np.polynomial.legendre.leggauss(20)
@@ -104,6 +105,7 @@ def test_own_operators_and_a_frames_names_reach_the_expression():
     assert result.expression == sympy.log(t) * sympy.sinh(other)
 
 
+@pytest.mark.slow
 def test_any_estimator_and_a_regularizer_train_the_controller():
     result = regress(A * np.cos(B), estimator=rg.page, regularizer=rg.prox.box(-2, 2))
     assert result.expression == x0 * sympy.cos(x1)
@@ -117,6 +119,7 @@ def test_budgets_and_the_cache_bound_the_fits():
     assert regress(y, rounds=10**6, depths=[1]).scored <= 3 * 8
 
 
+@pytest.mark.slow
 def test_progress_shows_the_formula_and_ctrl_c_returns_it(monkeypatch, capsys):
     real, calls = controller.Controller.round, []
 

@@ -28,7 +28,7 @@ def changed(table, index, value):
             "non-negative.*-0.5 at state 1, action 0",
         ),
         ({"transitions": M_TRANSITIONS.transpose(1, 0, 2)}, r"layout \(S, A, S\)"),
-        ({"transitions": [[[1]], [[1, 0]]]}, "transitions must be a rectangular array"),
+        ({"transitions": [[[1]], [[1, 0]]]}, "transitions must be numbers, in rows of one shape"),
         ({"rewards": M_REWARDS.T}, r"rewards must be \(S, A\)"),
         (
             {"rewards": changed(M_REWARDS, (0, 1), np.nan)},

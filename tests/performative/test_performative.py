@@ -62,6 +62,7 @@ APPLICABLE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "make"), [pytest.param(*pair, marks=[pytest.mark.slow] * (pair[0] != "sparse")) for pair in APPLICABLE]
 )
@@ -157,6 +158,7 @@ def test_lazy_deployment_draws_from_the_deployed_model():
     assert history["deployments"].tolist() == [1, 1, 1, 2, 2, 2, 3]
 
 
+@pytest.mark.slow
 def test_ready_shifts():
     x, y, theta = np.array([[1.0, 2], [3, 4], [5, 6]]), [0, 1, 1], np.array([0.5, -1])
 

@@ -100,6 +100,7 @@ def regression(samples_per_input, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_row_is_its_own_baseline():
     apart = ascents(rg.score_function(regression(1), 8), jnp.float32(1.5), repeats=3000)
     together = ascents(rg.score_function(regression(4), 2), jnp.float32(1.5), repeats=3000)

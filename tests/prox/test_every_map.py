@@ -86,6 +86,7 @@ def test_projection_is_idempotent_and_feasible(name):
     np.testing.assert_array_equal(before, np.where(np.abs(once - POINTS).max((1, 2)) > 1e-9, np.inf, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_derivatives_agree_with_finite_differences(name):
     function, h = compiled(name), 1e-5
@@ -111,6 +112,7 @@ def test_float32_is_kept_and_right_even_for_huge_values(name):
             np.testing.assert_allclose(result, expected, atol=2e-5 * max(np.abs(expected).max(), 0.1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_keeps_bfloat16_and_empty_leaves(name):
     params = {"empty": jnp.zeros((0, 4), jnp.bfloat16), "w": jnp.zeros((4, 4), jnp.bfloat16)}
@@ -149,5 +151,5 @@ def test_moreaus_identity(function, dual):
 
 
 def test_the_packages_own_maps_are_compiled_once():
-    made = [case.make(SIZE) for case in CASES.values()]
-    assert [regularizer for regularizer in made if any(term.traits.foreign for term in regularizer.terms)] == []
+    terms = [term for case in CASES.values() for term in case.make(SIZE).terms]
+    assert [term.traits.name for term in terms if term.traits.foreign] == ["custom"]

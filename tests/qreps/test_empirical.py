@@ -61,7 +61,7 @@ def test_a_column_of_rewards_is_not_broadcast():
         ({"reward": np.ma.masked_less(BATCH.reward, 0)}, "batch.reward is a masked array"),
         ({"reward": BATCH.reward + 1j}, "batch.reward must be an array of real numbers"),
         ({"reward": BATCH.reward + 1e9}, "batch.reward would lose too many digits"),
-        ({"obs": BATCH.obs + 2**32}, "batch.obs must be within int32"),
+        ({"obs": BATCH.obs + 2**32}, "batch.obs spans .* int32 cannot hold"),
     ],
 )
 def test_columns_that_would_be_misread_are_refused(columns, message):

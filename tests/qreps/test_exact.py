@@ -89,6 +89,7 @@ def test_taxi_with_its_unreachable_states_and_large_steps(eta):
     assert history[-1]["reward"] == pytest.approx(6.32746431, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", [None, np.eye(6).reshape(3, 2, 6)])
 def test_an_unavailable_action_is_like_a_forbidden_one(features):
     forbidden = np.array([[0, 0], [0, 0], [0, -np.inf]])

@@ -88,6 +88,7 @@ def test_after_an_upgrade_the_first_steps_tell_runs_apart(tmp_path):
     assert_same(rg.train(METHOD, START, KEY, 10, checkpoint=tmp_path), rg.train(METHOD, START, KEY, 10))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_once_its_python_score_is_mended(tmp_path):
     def run(score):
         return rg.train(method(problem=cases.gaussian(score=rg.host(score))), START, KEY, 9, checkpoint=tmp_path)
@@ -100,6 +101,7 @@ def test_a_run_resumes_once_its_python_score_is_mended(tmp_path):
     assert len(calls) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["manifest", "arrays", "format"])
 def test_damage_is_named_and_the_save_before_still_resumes(tmp_path, damage):
     for steps in (5, 10):

@@ -123,12 +123,14 @@ def test_each_step_has_its_own_numbers(generator):
     made = optax.chain(rg.score_function(problem, 4), optax.sgd(1e-3))
     run = rg.train(made, rg.train(made, 0.0, key, 50), key, 90)
     params, state, rewards = 0.0, made.init(0.0), []
+    take = jax.jit(lambda *args: rg.step(made, *args))
     for step in range(140):
-        params, state, metrics = rg.step(made, params, state, jax.random.fold_in(key, step))
+        params, state, metrics = take(params, state, jax.random.fold_in(key, step))
         rewards.append(metrics["reward"])
     np.testing.assert_allclose(run.history["reward"], rewards, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_rates_and_strengths_can_be_mapped_and_differentiated():
     def final(rate, strength):
         return rg.train(method(rate, strength), START, KEY, 5).params
@@ -188,6 +190,7 @@ def test_counts_pass_two_to_the_31_exactly():
     assert rg.train(counter, 0.0, KEY, 300).history["env_steps"].tolist() == [32_768_001 * t for t in range(1, 301)]
 
 
+@pytest.mark.slow
 def test_progress_shows_the_reward_and_one_bar_under_vmap(capsys):
     rg.train(METHOD, START, KEY, 100, progress=True)
     assert "reward=" in capsys.readouterr().err
