@@ -8,9 +8,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers s
 import hypothesis
 import jax
 import pytest
+from hypothesis.internal.conjecture import providers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
+# Hypothesis also draws the numbers that it finds in imported source, so any edit or selection would change the examples.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture

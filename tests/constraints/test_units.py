@@ -86,4 +86,5 @@ def test_units_and_origins_do_not_change_the_solution(name, dtype, powers, digit
         found = jax.device_get(solve(name, *(np.asarray(part, dtype) for part in (lengths, origins, worth, sizes))))
     assert found.success, found.message
     resolution = np.finfo(dtype).eps * np.abs(origins).max()
-    np.testing.assert_allclose(found.x, expected, atol=100 * resolution + (1e-7 if dtype == "float64" else 1e-3))
+    x = np.abs(found.x) if name == "bump" else found.x  # its width has either sign
+    np.testing.assert_allclose(x, expected, atol=100 * resolution + (1e-7 if dtype == "float64" else 1e-3))
