@@ -12,7 +12,7 @@ from hypothesis.internal.conjecture import providers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
-# Hypothesis also draws the numbers that it finds in imported source, so any edit or selection would change the examples.
+# Hypothesis also draws the numbers that it finds in imported source, so any edit would change the examples.
 providers._get_local_constants = lambda: providers._local_constants
 
 

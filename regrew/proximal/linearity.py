@@ -23,11 +23,11 @@ class Dependence(NamedTuple):
 
     origins: dict[int, Any]
 
-    def reaches(self, variables: Iterable[int]) -> bool:
+    def reaches(self, variables: Iterable[Any]) -> bool:
         """Says whether any of the variables depends on the inputs."""
         return any(self.origins.get(variable) is not None for variable in variables)
 
-    def is_linear(self, variable: int, name: str | None = None) -> bool:
+    def is_linear(self, variable: Any, name: str | None = None) -> bool:
         """Says whether the variable is a·x + b for the input x of that name, or for any one."""
         origin = self.origins.get(variable)
         return isinstance(origin, str) and name in (origin, None)
@@ -46,7 +46,7 @@ class Flow:
         self.inputs = structure.unflatten(inputs[len(inputs) - structure.num_leaves :])
         self.outputs = jax.tree.structure(self.shapes).unflatten(outputs)
 
-    def follow(self, sources: Mapping[str, int], *, stop: Iterable[int] = (), uniform: bool = False) -> Dependence:
+    def follow(self, sources: Mapping[str, Any], *, stop: Iterable[Any] = (), uniform: bool = False) -> Dependence:
         """Returns how each variable depends on some inputs.
 
         Args:

@@ -67,9 +67,8 @@ class Checkpoint:
         self.saved, self.first_move = run.steps, save.details["first step"]
         status = Status.STOPPED if run.status == Status.STOPPED else Status.OK  # trouble with the host may have passed
         outputs = {name: run.outputs.get(name, output) for name, output in start.outputs.items()}
-        return Position(
-            run.iterate, state, *jax.device_put((np.int32(run.steps), np.int32(status))), outputs
-        ), run.history
+        steps, code = jax.device_put((np.int32(run.steps), np.int32(status)))
+        return Position(run.iterate, state, steps, code, outputs), run.history
 
     def is_due(self, position: Position) -> bool:
         """Takes the run as it stands between chunks, and says whether it is time to save."""

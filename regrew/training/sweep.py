@@ -165,8 +165,8 @@ def sweep(
     return Sweep(runs, {name: values[: len(runs.steps)] for name, values in labels.items()})
 
 
-def _labels(grid: Mapping[str, Sequence[float]], seeds: int) -> dict[str, np.ndarray]:
-    grid = {name: values.to_numpy() if is_pandas(values) else values for name, values in grid.items()}
+def _labels(grid: Mapping[str, Any], seeds: int) -> dict[str, np.ndarray]:
+    grid = {name: np.asarray(values) if is_pandas(values) else values for name, values in grid.items()}
     for name, values in grid.items():
         checks.require(
             f"grid[{name!r}]",
