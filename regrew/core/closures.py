@@ -199,9 +199,7 @@ def _propagated(jaxpr: Any, marks: dict[int, Any], rule: Callable[..., Any], sto
             inside = _propagated(body, dict(zip(map(id, body.invars), given, strict=True)), rule, set())
             results = [inside.get(id(atom)) for atom in body.outvars]
         else:
-            literals = [
-                atom.val if isinstance(atom, core.Literal) and not atom.aval.shape else None for atom in eqn.invars
-            ]  # pyright: ignore
+            literals = [a.val if isinstance(a, core.Literal) and not np.ndim(a.val) else None for a in eqn.invars]
             floating = all(jnp.issubdtype(result.aval.dtype, jnp.floating) for result in eqn.outvars)
             operation = Operation(
                 eqn.primitive.name, eqn.params, [a.aval.shape for a in eqn.invars], literals, floating
