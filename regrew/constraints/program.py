@@ -140,9 +140,9 @@ def _trace(
 
 def _closure(function: Callable[..., Tree], *args: Any) -> Closure:
     """The solver differentiates twice, so functions with custom derivatives are alike only if those are too."""
-    closure = hoist(function, *args)
+    closure = frozen(hoist(function, *args))
     if not closure.trace.has_custom_rules:
-        return closure if checks.is_traced(closure) else frozen(closure)
+        return closure
     if programs.tracing(closure):
         return Closure(dataclasses.replace(closure.trace, tag=object()), closure.constants)
 
@@ -154,7 +154,7 @@ def _closure(function: Callable[..., Tree], *args: Any) -> Closure:
 
     second = hoist(lambda closure, *args: jax.jvp(functools.partial(first, closure), args, args), closure, *args)
     trace = dataclasses.replace(closure.trace, tag=(second.trace.signature, digest(*second.constants)))
-    return frozen(Closure(trace, closure.constants))
+    return Closure(trace, closure.constants)
 
 
 def _check(point: Tree, f: Any, inequality: Any, equality: Any, regularizer: Any) -> None:
