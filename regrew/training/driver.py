@@ -83,7 +83,7 @@ class Driver:
                         folder.save(position, pieces)
             except (KeyboardInterrupt, Exception) as error:
                 errors.append(error)
-            if position.steps.is_deleted():  # the call itself failed, with the position in its hands
+            if _was_donated(position):  # the call itself failed, with the position in its hands
                 position = self._repeated(position, 0 if self.step.trace.calls_host else done, folder)
             rows = history.joined(pieces)
             rows = {name: column[: len(column) - done + int(position.steps)] for name, column in rows.items()}
@@ -101,7 +101,7 @@ class Driver:
 
     def _repeated(self, position: Position, steps: int, folder: Checkpoint | None) -> Position:
         """Runs again up to a step: from `position`, or if that was donated, from the latest save or the start."""
-        if position.steps.is_deleted():
+        if _was_donated(position):
             saved = folder and folder.resume(position, self.begin, self.advance)
             position = saved[0] if saved else self.begin()
         while int(position.steps) < steps and int(position.status) != Status.STOPPED:
@@ -132,6 +132,11 @@ def deferred(number: signal.Signals, wanted: bool) -> Iterator[list[int]]:
         signal.signal(number, previous)
         if received:
             signal.raise_signal(number)
+
+
+def _was_donated(position: Position) -> bool:
+    """An array that the host has read may be spared, so one leaf does not speak for all."""
+    return any(leaf.is_deleted() for leaf in jax.tree.leaves(position))
 
 
 def _agreed(*values: int) -> list[int]:

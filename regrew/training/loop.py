@@ -114,7 +114,7 @@ def chunk(step: Closure, position: Position, key: Key, steps: Array) -> tuple[Po
 
     It ends after a step that meets trouble. Only where that calls Python, and cannot be repeated, is it discarded.
     """
-    rows = jax.tree.map(lambda row: jax.lax.broadcast(_zeros(row), (capacity(step),)), step.trace.shapes[1])
+    rows = jax.tree.map(lambda row: _zeros(row, capacity(step)), step.trace.shapes[1])
     put = functools.partial(jax.lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
     def running(loop: _Loop, ahead: int = 1) -> Array:
@@ -164,7 +164,9 @@ def scan(
     return position, history
 
 
-def _zeros(row: jax.ShapeDtypeStruct) -> Array:
+def _zeros(row: jax.ShapeDtypeStruct, *leading: int) -> Array:
     """On a mesh with explicit axes, the sharding is part of a row's type."""
-    explicit = row.sharding is not None and row.sharding.mesh.explicit_axes
-    return jnp.zeros(row.shape, row.dtype, out_sharding=row.sharding if explicit else None)
+    zeros, sharding = jnp.zeros((*leading, *row.shape), row.dtype), row.sharding
+    if sharding is None or not sharding.mesh.explicit_axes:
+        return zeros
+    return jax.sharding.reshard(zeros, jax.NamedSharding(sharding.mesh, jax.P(*[None] * len(leading), *sharding.spec)))
