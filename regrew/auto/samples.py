@@ -1,4 +1,4 @@
-"""The method that we recommend, put together from the library's own pieces."""
+"""What `auto` does with whole samples."""
 
 import functools
 import math
@@ -11,7 +11,6 @@ import optax
 from regrew.constraints import lagrangian
 from regrew.core import moments
 from regrew.core.types import Method, Scalar, Tree
-from regrew.episodes.segments import segments
 from regrew.episodes.with_critic import with_critic
 from regrew.estimators.adam import adam
 from regrew.estimators.lengths import SAMPLES, measuring
@@ -20,7 +19,7 @@ from regrew.estimators.page import page
 from regrew.estimators.perturbation import zeroth_order
 from regrew.estimators.reuse import reuse
 from regrew.estimators.score_function import score_function
-from regrew.problems.base import BaseProblem, Traits, lanes_of
+from regrew.problems.base import BaseProblem
 from regrew.prox import Regularizer
 from regrew.prox.leaves import flatten, pick
 from regrew.proximal import proximal
@@ -37,75 +36,7 @@ _LONG_MEMORY = 0.999  # Adam's β₂
 _SHORT_MEMORY = 0.99  # forgets a poor start soon, but needs a trust region
 
 
-class Recommendation(optax.GradientTransformationExtraArgs):
-    """A method that prints as what it is made of."""
-
-    choice: str
-
-    def __repr__(self) -> str:
-        return f"auto: {self.choice}"
-
-
-def auto(
-    problem: BaseProblem,
-    regularizer: Regularizer | None = None,
-    *,
-    limit: Any = None,
-    batch_size: int | None = None,
-) -> Method:
-    """Returns a method with nothing to tune. Print it to see what it chose.
-
-    It is Adam under `proximal`, at a rate that steers itself (the history's "learning_rate"). Long episodes are
-    learned from in segments, with a critic. With a regularizer or a limit it uses whole episodes, and
-    anneals away whatever biases the gradient, so that a strength means what it says.
-
-    The units of rewards and costs do not matter. Nor, outside episodes, do those of the variables: the first step
-    measures how far each can move before the problem stops being linear in it, and the rate is in those lengths.
-
-    Args:
-        problem: Any problem.
-        regularizer: G, or None.
-        limit: A bound on the expected cost, or one for each cost.
-        batch_size: Samples, rows, episodes or lanes of segments for each step; raise it on an accelerator.
-    """
-    lanes_of(problem, 1 if batch_size is None else batch_size)
-    if regularizer is None and limit is None and _suits_segments(problem.traits):
-        method, choice = _in_segments(problem, batch_size)
-    else:
-        method, choice = _on_whole_samples(problem, regularizer, limit, batch_size)
-    method = Recommendation(*method)
-    method.choice = choice
-    return method
-
-
-def _suits_segments(traits: Traits) -> bool:
-    long = traits.time_limited and (traits.steps or 0) > _SHORT
-    return long and traits.restartable and not (traits.recurrent or traits.critic)
-
-
-def _in_segments(problem: Any, size: int | None) -> tuple[Method, str]:
-    lanes: int = size or problem.traits.capacity or 8
-    length = 2 * max(_SAMPLES // (2 * lanes), 16)
-    problem = segments(problem, length, explore=True, centre=True)
-
-    def fading(first: float) -> optax.Schedule:
-        return lambda count: first / (1 + count / 30) ** 0.5
-
-    def make(rate: Scalar) -> Method:
-        optimizer = _proximal_adam(None, rate, _SHORT_MEMORY)
-        return reuse(problem, lanes, optimizer, steps=8, minibatches=2, clip=_CLIP, radius=_RADIUS)
-
-    method = paced(make, 1e-3, divergence=fading(_DIVERGENCE), ceiling=fading(6e-3))
-    return (
-        method,
-        f"{lanes} segments of {length} steps with a critic, 8 clipped Adam steps on each batch, in a trust region"
-        + _CENTRED,
-    )
-
-
-def _on_whole_samples(
-    problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None
-) -> tuple[Method, str]:
+def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None) -> tuple[Method, str]:
     traits, steps, noun = problem.traits, 1, "samples"
     estimator = score_function if traits.score_term else zeroth_order
     if traits.segmented:
