@@ -8,6 +8,8 @@ SCRIPTS = (
     "gradient",
     "agents",
     "gymnasium_agents",
+    "simulators",
+    "real_tasks",
     "loop",
     "data",
     "prox",

@@ -8,8 +8,9 @@ from regrew.diagnostics import theory
 from regrew.diagnostics.checker import check
 from regrew.diagnostics.stationarity import stationarity
 from regrew.diagnostics.variance import compare
-from regrew.episodes.env import Env
 from regrew.episodes.problem import episodes
+from regrew.episodes.rendering import render
+from regrew.episodes.replay import replay
 from regrew.episodes.segments import segments
 from regrew.episodes.with_critic import with_critic
 from regrew.estimators.pacing import paced
@@ -18,12 +19,14 @@ from regrew.estimators.perturbation import pathwise, zeroth_order
 from regrew.estimators.recursive import hessian_aided, srvr_pg, storm, svrpg
 from regrew.estimators.reuse import reuse
 from regrew.estimators.score_function import score_function
+from regrew.estimators.staged import staged
 from regrew.problems.evaluation import draw, evaluate, expectation
 from regrew.problems.host import host
 from regrew.problems.sampled import Problem, conditional
 from regrew.problems.sharded import shard
 from regrew.problems.sums import finite_sum, logged
 from regrew.proximal import dual_averaging, fista, proximal
+from regrew.simulators.env import Env
 from regrew.storage.saves import CheckpointError
 from regrew.training.loading import load, load_run, save
 from regrew.training.run import Run, TrainingError
@@ -69,6 +72,8 @@ __all__ = [
     "prox",
     "proximal",
     "qreps",
+    "render",
+    "replay",
     "reuse",
     "save",
     "score_function",
@@ -77,6 +82,7 @@ __all__ = [
     "solution",
     "spaces",
     "srvr_pg",
+    "staged",
     "stationarity",
     "step",
     "storm",

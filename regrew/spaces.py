@@ -7,6 +7,8 @@ import numpy as np
 
 from regrew.core import checks
 
+_UNBOUNDED = 1e37
+
 
 @dataclasses.dataclass(frozen=True)
 class Discrete:
@@ -41,10 +43,26 @@ class MultiBinary:
 
 
 class Box:
-    """An array of reals between bounds, which may be infinite."""
+    """An array of numbers between bounds.
 
-    def __init__(self, low: Any, high: Any, shape: Any = None) -> None:
-        low, high = checks.real("low", low), checks.real("high", high)
+    Args:
+        low, high: The bounds. They may be infinite, as is one that stands for that by being near float32's largest.
+        shape: The array's shape, if the bounds do not give it.
+        integer: Whether only whole numbers belong.
+
+    >>> Box(0, 1e38, (2,))
+    Box(0.0, inf, (2,))
+    """
+
+    def __init__(self, low: Any, high: Any, shape: Any = None, *, integer: bool = False) -> None:
+        low, high = checks.real("low", low).astype(float), checks.real("high", high).astype(float)
+        low, high = np.where(low <= -_UNBOUNDED, -np.inf, low), np.where(high >= _UNBOUNDED, np.inf, high)
+        self.integer = integer
+        if integer:  # the extremes of a 32-bit or 64-bit type stand for no bound too
+            low, high = (
+                np.where(low <= 1 - 2**31, -np.inf, np.ceil(low)),
+                np.where(high >= 2**31 - 1, np.inf, np.floor(high)),
+            )
         self.shape = np.broadcast_shapes(np.shape(low), np.shape(high), () if shape is None else shape)
         self.low, self.high = (np.broadcast_to(np.asarray(x, float), self.shape) for x in (low, high))
         if not np.all(self.low <= self.high):
@@ -52,6 +70,31 @@ class Box:
 
     def __repr__(self) -> str:
         return f"Box({self.low.min()}, {self.high.max()}, {self.shape})"
+
+    @property
+    def bounded(self) -> np.ndarray:
+        """Says which entries have two finite bounds that differ."""
+        return np.isfinite(self.low) & np.isfinite(self.high) & (self.low < self.high)
+
+    @property
+    def scale(self) -> np.ndarray:
+        """Half the width of each bounded entry, and 1 for any other."""
+        return np.subtract(self.high, self.low, out=np.full(self.shape, 2.0), where=self.bounded) / 2
+
+    @property
+    def centre(self) -> np.ndarray:
+        """The middle of each bounded entry. For any other, the point nearest to 0 that is 1 from its bound."""
+        middle = np.add(self.low, self.scale, out=np.zeros(self.shape), where=self.bounded)
+        return np.where(self.bounded, middle, np.clip(np.clip(0, self.low + 1, self.high - 1), self.low, self.high))
+
+    def bounds(self, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the bounds in `dtype`, rounded inward unless they would cross."""
+        low, high = self.low.astype(dtype), self.high.astype(dtype)
+        inner = (
+            np.where(low < self.low, np.nextafter(low, high), low),
+            np.where(high > self.high, np.nextafter(high, low), high),
+        )
+        return np.minimum(*inner), np.maximum(*inner)
 
 
 Space = Discrete | MultiDiscrete | MultiBinary | Box
@@ -69,5 +112,9 @@ def convert(space: Any) -> Space:
     if kind == "MultiBinary":
         return MultiBinary(space.shape)
     if kind == "Box":
-        return Box(space.low, space.high, space.shape)
-    raise TypeError(f"actions must be a Discrete, MultiDiscrete, MultiBinary or Box space; got {space!r}")
+        return Box(space.low, space.high, space.shape, integer=np.dtype(space.dtype).kind in "biu")
+    if kind == "Tuple" and all(type(part).__name__ == "Discrete" for part in space.spaces):
+        return MultiDiscrete([part.n for part in space.spaces], [getattr(part, "start", 0) for part in space.spaces])
+    raise TypeError(
+        f"actions must be a Discrete, MultiDiscrete, MultiBinary or Box space, or a Tuple of Discrete; got {space!r}"
+    )

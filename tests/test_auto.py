@@ -73,7 +73,7 @@ def test_most_seeds_solve_classic_control_within_40_000_steps(task, threshold, n
     runs = [rg.train(method, problem.init(key), key, 156, every=12, **options) for key in jax.random.split(KEY, 6)]
     assert sum(run.status == rg.Status.STOPPED for run in runs) >= 4
     assert max(run.history["env_steps"][-1] for run in runs) < 40_000
-    assert str(method).startswith("auto: 8 segments of 32 steps")
+    assert str(method).startswith("auto: 8 lanes with replay")
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = [
     ["core"],
     ["spaces", "distributions", "problems", "prox", "mdp", "storage"],
+    ["simulators"],
     ["estimators", "proximal", "episodes"],
     ["training", "diagnostics"],
     ["plot", "constraints", "qreps"],
@@ -50,7 +51,7 @@ def test_the_manuals_adapter_runs_a_pgx_game():
     import jax
     import pgx
 
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/episodes.md").read_text(encoding="utf-8"), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/simulators.md").read_text(encoding="utf-8"), re.DOTALL)
     exec(next(block for block in blocks if "from_pgx" in block), names := {"rg": rg})
     problem, key = rg.episodes(names["from_pgx"](pgx.make("2048"), horizon=30)), jax.random.key(0)
     x = rg.draw(problem, rg.train(rg.auto(problem, batch_size=8), problem.init(key), key, 2).params, key, 8).x

@@ -1,37 +1,83 @@
-"""What `auto` does with long episodes."""
+"""What `auto` does with long episodes: a quick start that is biased, and then an end that is not."""
 
 from typing import Any
 
 import optax
 
 from regrew.auto.samples import _CENTRED, _CLIP, _DIVERGENCE, _RADIUS, _SAMPLES, _SHORT, _SHORT_MEMORY, _proximal_adam
+from regrew.core import devices
 from regrew.core.types import Method, Scalar
+from regrew.episodes.replay import replay, settling
 from regrew.episodes.segments import segments
+from regrew.episodes.with_critic import with_critic
 from regrew.estimators.pacing import paced
 from regrew.estimators.reuse import reuse
+from regrew.estimators.staged import staged
 from regrew.problems.base import Traits
 
+_EPISODE_STEPS = 2048  # in a batch of whole episodes, if they run to their limit
+_REPLAY_RATE, _ENDING_RATE = 1e-3, 1e-4  # the first rates of the two stages
+_LEAST_START, _MOST_START = 100_000, 4_000_000  # environment steps
 
-def suits_segments(traits: Traits) -> bool:
+
+def suits_stages(traits: Traits) -> bool:
     long = traits.time_limited and (traits.steps or 0) > _SHORT
-    return long and traits.restartable and not (traits.recurrent or traits.critic)
+    return bool(traits.replays) or (long and traits.restartable and not (traits.recurrent or traits.critic))
 
 
-def in_segments(problem: Any, size: int | None) -> tuple[Method, str]:
-    lanes: int = size or problem.traits.capacity or 8
+def in_stages(problem: Any, size: int | None) -> tuple[Method, str]:
+    traits = problem.traits
+    lanes: int = size or traits.capacity or (8 if devices.on_cpu() or not traits.shardable else 64)
+    first, quick = (_by_replay if traits.replayable else _in_segments)(problem, lanes)
+    second, exact = _on_whole_episodes(problem, size)
+    after = min(max(4 * traits.steps**2, _LEAST_START), _MOST_START)  # whole episodes are the noisier, the longer
+    return (
+        staged(first, second, after=after, trial=_LEAST_START),
+        f"{quick}. Once the return stops rising after {after:,} steps, or is below its start after "
+        f"{_LEAST_START:,}: {exact}{_CENTRED}",
+    )
+
+
+def _by_replay(problem: Any, lanes: int) -> tuple[Method, str]:
+    if not problem.traits.replays:
+        problem = replay(problem, max(_SAMPLES // lanes, 16))
+    steps = max(problem.traits.replays // 2, 1)
+
+    def make(rate: Scalar) -> Method:
+        optimizer = _proximal_adam(None, rate, _SHORT_MEMORY)
+        return reuse(problem, lanes, optimizer, steps=steps, minibatches=problem.traits.replays)
+
+    return paced(make, _REPLAY_RATE, ceiling=lambda count: _REPLAY_RATE * settling(count * _SAMPLES)), (
+        f"{lanes} lanes with replay; for each batch, {problem.traits.replays} updates of a discounted critic of "
+        f"actions and {steps} Adam steps up its values, with a fading bonus for entropy and noise that persists"
+    )
+
+
+def _in_segments(problem: Any, lanes: int) -> tuple[Method, str]:
     length = 2 * max(_SAMPLES // (2 * lanes), 16)
     problem = segments(problem, length, explore=True, centre=True)
 
     def fading(first: float) -> optax.Schedule:
         return lambda count: first / (1 + count / 30) ** 0.5
 
+    return paced(_clipped(problem, lanes, 8, 2), 1e-3, divergence=fading(_DIVERGENCE), ceiling=fading(6e-3)), (
+        f"{lanes} segments of {length} steps with a discounted critic and bonuses for entropy and novelty, "
+        "8 clipped Adam steps on each batch, in a trust region"
+    )
+
+
+def _on_whole_episodes(problem: Any, size: int | None) -> tuple[Method, str]:
+    size = size or max(_EPISODE_STEPS // problem.traits.steps, problem.traits.capacity or 0, 4)
+    make = _clipped(with_critic(problem, gae_lambda="auto", centre=True), size, 4, 1)
+    return paced(make, _ENDING_RATE, divergence=optax.constant_schedule(_DIVERGENCE)), (
+        f"{size} whole episodes with a critic whose λ rises to 1 wherever it shows a bias, "
+        "4 clipped Adam steps on each batch, in a trust region"
+    )
+
+
+def _clipped(problem: Any, size: int, steps: int, minibatches: int) -> Any:
     def make(rate: Scalar) -> Method:
         optimizer = _proximal_adam(None, rate, _SHORT_MEMORY)
-        return reuse(problem, lanes, optimizer, steps=8, minibatches=2, clip=_CLIP, radius=_RADIUS)
+        return reuse(problem, size, optimizer, steps=steps, minibatches=minibatches, clip=_CLIP, radius=_RADIUS)
 
-    method = paced(make, 1e-3, divergence=fading(_DIVERGENCE), ceiling=fading(6e-3))
-    return (
-        method,
-        f"{lanes} segments of {length} steps with a critic, 8 clipped Adam steps on each batch, in a trust region"
-        + _CENTRED,
-    )
+    return make

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from regrew.constraints.pool import Pool
 from regrew.core import moments
 from regrew.core.params import PolicyParams
-from regrew.core.reports import Report, find
+from regrew.core.reports import Report, find, replaced
 from regrew.core.types import Array, Key, Params, Tree
 from regrew.problems.base import Samples, Wrapper, channels
 from regrew.problems.lanes import Lanes
@@ -45,13 +45,7 @@ def collected(state: Tree) -> tuple[Pool, Tree]:
         raise TypeError("estimator must keep the problem's memory in its state, as rg.score_function does")
     drawn = functools.reduce(Pool.pooled, [memory.drawn for memory in memories])
 
-    def is_memory(node: Any) -> bool:
-        return isinstance(node, Memory)
-
-    def emptied(node: Any) -> Any:
-        return node._replace(drawn=Pool.none(drawn.mean.size)) if is_memory(node) else node
-
-    return drawn, jax.tree.map(emptied, state, is_leaf=is_memory)
+    return drawn, replaced(Memory, lambda memory: memory._replace(drawn=Pool.none(drawn.mean.size)), state)
 
 
 class Priced(Wrapper):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,18 @@ from regrew.core.closures import hoist
 from regrew.core.types import Array, Tree
 
 _SMALL_LEAF, _LARGE_LEAF = 2**12, 2**20  # entries
+
+
+class Scratch(NamedTuple):
+    """Marks a large part of a state that a discarded step may leave changed, since the next step overwrites that."""
+
+    held: Tree
+
+
+class Stage(NamedTuple):
+    """Marks the flag in a state that picks one of two programs. Given it as a constant, a method traces only one."""
+
+    second: Any
 
 
 @custom_vmap
@@ -74,6 +86,17 @@ def select(flag: Array, chosen: Tree, otherwise: Tree) -> Tree:
         return jnp.where(jnp.reshape(flag, jnp.shape(flag) + (1,) * (jnp.ndim(first) - jnp.ndim(flag))), first, second)
 
     return jax.tree.map(pick, chosen, otherwise)
+
+
+def kept(flag: Array, new: Tree, old: Tree) -> Tree:
+    """`select` between the states after and before a step, with no pass over their `Scratch`."""
+
+    def is_scratch(node: Tree) -> bool:
+        return isinstance(node, Scratch)
+
+    return jax.tree.map(
+        lambda new, old: new if is_scratch(new) else select(flag, new, old), new, old, is_leaf=is_scratch
+    )
 
 
 def everywhere(test: Callable[..., Array], *trees: Tree) -> Array:

@@ -1,5 +1,6 @@
 """Parameters: how users' input becomes a pytree of arrays, and which parts of a policy are trained."""
 
+import sys
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -37,13 +38,18 @@ class Design(NamedTuple):
     actions: int = 1
 
 
-LATEST_DESIGN = Design()
+LATEST_DESIGN = Design(2, 2)
 
 
 def design_of(params: PolicyParams) -> Design:
     """Later editions mark their statistics with a key such as "design 2 1", which survives `jit` and any format."""
     marks = [name.split()[1:] for name in params.statistics or {} if str(name).startswith("design ")]
     return Design(*map(int, *marks)) if marks else Design()
+
+
+def mark_of(design: Design) -> dict[str, None]:
+    """Returns the entry of a policy's statistics that `design_of` reads."""
+    return {} if design == Design() else {f"design {design.network} {design.actions}": None}
 
 
 def require_known_design(params: PolicyParams) -> None:
@@ -59,7 +65,28 @@ def as_params(params: Any) -> Params:
 
     if isinstance(params, PolicyParams):
         return with_statistics(jax.tree.map(convert, trained(params)), params.statistics)
+    if nnx := _nnx():
+        params = jax.tree.map(_repeatable, params, is_leaf=lambda node: isinstance(node, nnx.Module))
     return jax.tree.map(convert, params, is_leaf=is_number_list)
+
+
+def _nnx() -> Any:
+    """Returns flax.nnx if the user has imported it. If not, no parameter can be one of its objects."""
+    return sys.modules.get("flax.nnx")
+
+
+def _repeatable(node: Any) -> Any:
+    """Returns a copy of an nnx module that gives one input one output: in evaluation mode, with no random streams."""
+    if not isinstance(node, (nnx := _nnx()).Module):
+        return node
+    node = nnx.clone(node)
+    node.eval()
+    nnx.pop(node, nnx.RngState)
+    return node
+
+
+def _is_untrained(node: Any) -> bool:
+    return bool(nnx := _nnx()) and isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
 
 
 def is_number_list(node: Any) -> bool:
@@ -77,8 +104,18 @@ def trained(params: Params) -> Params:
 
 
 def statistics_of(params: Params) -> Tree:
-    return params.statistics if isinstance(params, PolicyParams) else None
+    """Returns a policy's statistics, or the values of the nnx variables that are no `Param`; None if there are none."""
+    if isinstance(params, PolicyParams):
+        return params.statistics
+    return [node.get_value() for node in jax.tree.leaves(params, _is_untrained) if _is_untrained(node)] or None
 
 
 def with_statistics(params: Params, statistics: Tree) -> Params:
-    return params._replace(statistics=statistics) if isinstance(params, PolicyParams) else params
+    if isinstance(params, PolicyParams):
+        return params._replace(statistics=statistics)
+    values = iter(statistics or ())
+
+    def filled(node: Any) -> Any:
+        return node.replace(value=next(values, None)) if _is_untrained(node) else node
+
+    return jax.tree.map(filled, params, is_leaf=_is_untrained) if _nnx() else params

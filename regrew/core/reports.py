@@ -1,6 +1,7 @@
 """How a method tells the loop what happened: a `Report` anywhere in its state."""
 
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -60,6 +61,10 @@ class Count(NamedTuple):
         carry = (words[1] < self.words[1]).astype(jnp.uint32)
         return Count(words + carry * (jnp.arange(2) == 0))
 
+    def minus(self, other: "Count") -> "Count":
+        borrow = (self.words[1] < other.words[1]).astype(jnp.uint32)
+        return Count(self.words - other.words - borrow * (jnp.arange(2) == 0))
+
     def approximate(self) -> Array:
         words = self.words.astype(float)
         return words[..., 0] * 2.0**32 + words[..., 1]
@@ -107,15 +112,24 @@ def find(kind: Any, state: Tree) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
+def replaced(kind: Any, change: Callable[[Any], Any], state: Tree) -> Tree:
+    """Returns a state with `change` of each outermost node of a type."""
+
+    def is_kind(node: Any) -> bool:
+        return isinstance(node, kind)
+
+    return jax.tree.map(lambda node: change(node) if is_kind(node) else node, state, is_leaf=is_kind)
+
+
 def counting_from(history: Metrics, state: Tree) -> Tree:
     """Returns a fresh state whose running totals go on from a history's."""
     totals = {name: rows[-1] for name, rows in history.items() if len(rows)}
 
-    def continued(node: Any) -> Any:
-        names = totals.keys() & node.counts.keys() if isinstance(node, Report) else ()
+    def continued(node: Report) -> Report:
+        names = totals.keys() & node.counts.keys()
         return node.after(Report(counts={name: Count.of(int(totals.pop(name))) for name in names})) if names else node
 
-    return jax.tree.map(continued, state, is_leaf=lambda node: isinstance(node, Report))
+    return replaced(Report, continued, state)
 
 
 def merged(state: Tree) -> Report:

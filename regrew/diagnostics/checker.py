@@ -9,20 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from regrew.core import checks, programs
+from regrew.core import checks, moments, programs
 from regrew.core.params import as_params, statistics_of, trained, with_statistics
 from regrew.core.types import Array, Key, Params
+from regrew.episodes.pathwise import Pathwise
 from regrew.estimators import lengths
 from regrew.estimators.base import gradient
 from regrew.problems import base
-from regrew.problems.surrogate import EXACT
+from regrew.problems.surrogate import EXACT, FRESH
 
 _DIRECTIONS = 4
 _STANDARD_ERRORS = 5
 
 
 class Finding(NamedTuple):
-    kind: str  # "not_finite", "moving_support" or "mismatch"
+    kind: str  # "not_finite", "moving_support", "mismatch" or "jump"
     message: str
 
 
@@ -32,6 +33,23 @@ def check(problem: base.BaseProblem, params: Params, key: Key, samples: int = 10
     For θ′ near θ and ℓ = log π_θ′ − log π_θ, a `log_prob` that matches `sample` gives
     E_θ[σ(ℓ) h(ℓ)] = E_θ′[σ(−ℓ) h(ℓ)] for any h, with σ the logistic function. Both sides are bounded, so
     their difference is judged in standard errors: at five, a false alarm is about one in 100,000.
+
+    For episodes that `pathwise` accepts, it also compares that gradient with the score function's. They differ if
+    the simulator has a jump, which only `pathwise` misses.
+
+    Args:
+        problem: Any problem.
+        params: Where to check it.
+        key: A PRNG key.
+        samples: The samples of each comparison. More of them show a smaller fault.
+
+    Returns:
+        A list of findings, each with a `.kind` and a `.message`.
+
+    >>> import jax, regrew as rg
+    >>> wide = rg.Problem(lambda m, key: m + 2 * jax.random.normal(key), lambda m, x: -((x - m) ** 2) / 2, score=abs)
+    >>> [finding.kind for finding in rg.check(wide, 0.0, jax.random.key(0))]
+    ['mismatch']
     """
     lanes = base.lanes_of(problem, checks.count("samples", samples, least=100))
     params, keys = as_params(params), jax.random.split(checks.key(key), _DIRECTIONS + 2)
@@ -65,7 +83,47 @@ def check(problem: base.BaseProblem, params: Params, key: Key, samples: int = 10
             found += _compared(forward, -log_weights(params, draw(moved, keys[1])))
         if found:
             break
-    return found
+    return found or list(_jumps(problem, params, ascent, keys[1], lanes.size))
+
+
+def _jumps(problem: base.BaseProblem, params: Params, ascent: Params, key: Key, size: int) -> Iterator[Finding]:
+    """Compares the two estimators' slopes episode by episode, along the gradient of other samples and at random."""
+    if problem.traits.steps is None or problem.traits.critic:
+        return
+    try:
+        lanes = (smooth := problem.replace(credit=Pathwise())).lanes(size)
+    except ValueError:  # pathwise refuses these episodes
+        return
+
+    def slopes(params: Params, ascent: Params, key: Key) -> Array:
+        def along(problem: base.BaseProblem, direction: Params) -> Array:
+            batch = problem.draw(params, problem.start(params, lanes), key, lanes)[0]
+
+            def values(point: Params) -> Array:
+                return problem.surrogate(with_statistics(point, statistics_of(params)), batch, FRESH).values[:size]
+
+            return jax.jvp(values, (trained(params),), (direction,))[1]
+
+        randoms = (optax.tree.random_like(key, ascent) for key in jax.random.split(key, _DIRECTIONS - 1))
+        directions = jax.tree.map(lambda *leaves: jnp.stack(leaves), ascent, *randoms)
+        return jax.vmap(lambda direction: along(smooth, direction) - along(problem, direction))(directions)
+
+    direction = optax.tree.cast_like(
+        moments.divided(trained(ascent), moments.unit(moments.norm(ascent))), trained(params)
+    )
+    gaps = np.asarray(programs.call(slopes, params, direction, key, owner=problem), float)
+    errors = np.abs(gaps.mean(1)) / np.maximum(gaps.std(1) / np.sqrt(size), np.finfo(float).tiny)
+    if not np.isfinite(gaps).all():
+        yield Finding(
+            "jump", "the simulator's derivative is NaN or infinite in some episodes, so pathwise cannot be used"
+        )
+    elif errors.max() > _STANDARD_ERRORS:
+        yield Finding(
+            "jump",
+            f"pathwise's gradient differs from the score function's by {errors.max():.0f} standard errors, so the "
+            "simulator or its reward has a jump: a threshold, a rounding or an early end. pathwise would be biased; "
+            "the estimators that use the score function are not",
+        )
 
 
 def _nearby(

@@ -1,7 +1,7 @@
 """Distributions with `sample(key)`, `log_prob(x)` and `mode()`. Leading axes are batch axes."""
 
-from regrew.distributions.continuous import ClippedNormal, Normal, SquashedNormal
+from regrew.distributions.continuous import ClippedNormal, Normal, RoundedNormal, SquashedNormal
 from regrew.distributions.discrete import Bits, Categorical
 from regrew.distributions.sequences import Sequences
 
-__all__ = ["Bits", "Categorical", "ClippedNormal", "Normal", "Sequences", "SquashedNormal"]
+__all__ = ["Bits", "Categorical", "ClippedNormal", "Normal", "RoundedNormal", "Sequences", "SquashedNormal"]

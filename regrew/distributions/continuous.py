@@ -14,6 +14,7 @@ from regrew.core.types import Array, Key
 from regrew.distributions.base import Distribution, compiled
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
+_WIDE = math.log(100)  # a spread beside which a step of 1 is fine
 
 
 @jax.tree_util.register_dataclass
@@ -92,6 +93,31 @@ class ClippedNormal(Distribution):
     @compiled
     def mode(self) -> Array:
         return self.from_noise(0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RoundedNormal(ClippedNormal):
+    """A Gaussian rounded to the nearest integer in [low, high].
+
+    >>> round(float(jnp.exp(RoundedNormal(0.5, 0.0, 0, 1).log_prob(1))), 4)
+    0.5
+    """
+
+    def from_noise(self, noise: Any) -> Array:
+        return jnp.round(super().from_noise(noise)).astype(jnp.int32)
+
+    @compiled
+    def log_prob(self, x: Any) -> Array:
+        x, normal = precise(x), self._normal
+        # The mass is a difference of two tails, on the side where they are small.
+        upper = (x >= self.high) | ((x > self.mean) & (x > self.low))
+        half, last = jnp.where(upper, 0.5, -0.5), (x >= self.high) | (x <= self.low)
+        near, far = normal._log_tail(x - half, upper), normal._log_tail(x + half, upper)
+        between = jnp.log(-jnp.expm1(jnp.where(last, -1, jnp.minimum(far - near, -1e-7))))
+        # Where the tails nearly cancel, the density at x is the more exact.
+        inner = jnp.where(jnp.asarray(self.log_std) > _WIDE, normal._log_density(x), near + between)
+        return self._summed(jnp.where(self.low < self.high, jnp.where(last, near, inner), 0))
 
 
 @jax.tree_util.register_dataclass

@@ -2,16 +2,19 @@
 
 import abc
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from regrew.core.devices import contract
-from regrew.core.parts import Part
+from regrew.core.parts import Part, static
 from regrew.core.types import Array, Scalar, Tree
+from regrew.episodes import networks
 from regrew.episodes.advantages import differences, to_go
+from regrew.episodes.moments import Moments
 from regrew.problems.lanes import Lanes
 
 _RANDOM_FEATURES = 64, 192  # the fewest and the most: between them, one for every two inputs
@@ -19,6 +22,8 @@ _MOST_LINEAR = 32  # an input this short is among the features itself
 _FORGETTING = 0.95  # for each batch
 _RIDGE = 1e-4
 _PRIOR = 0.1  # samples' worth of further ridge, which steadies a fit to fewer samples than features
+_RATE, _UPDATES = 1e-3, 8  # of a network, for each batch
+_REMEMBERED = 20  # batches, in the moments of its targets
 
 
 class Stretch(NamedTuple):
@@ -90,6 +95,57 @@ class Linear(Critic):
         traces = steps.sums(jnp.concatenate([slopes, steps.rewards], -1), discount * gae_lambda)
         state = _solved(state, features, traces, jnp.ones(steps.ended.shape), lanes)
         return traces[..., size:] - contract(traces[..., :size], state.weights), state
+
+
+class Fitted(NamedTuple):
+    weights: Tree  # the network's, and the last layer's
+    optimizer: Tree
+    values: Moments  # of the targets. The network learns them standardized
+
+
+class Neural(Critic):
+    """V(s) = φ(s)·w for a network's features φ, which take some Adam steps on each batch."""
+
+    network: networks.Network = static()
+
+    def start(self, inputs: int, channels: int) -> Fitted:
+        own, features = networks.first_features(self.network, jax.random.key(0), jnp.zeros(inputs))
+        weights = own, jnp.zeros((features + 1, channels))
+        return Fitted(weights, optax.adam(_RATE).init(weights), Moments.start((channels,)))
+
+    def value(self, state: Fitted, inputs: Array) -> Array:
+        return state.values.mean + state.values.spread * self._standard(state.weights, inputs)
+
+    def fit(self, state: Fitted, inputs: Array, targets: Array, weights: Array, lanes: Lanes) -> Fitted:
+        """The last layer is rescaled as the targets' moments move, so that its values stay, as in PopArt."""
+        old, (own, head) = state.values, state.weights
+        new = old.updated(targets, weights, lanes, _REMEMBERED * lanes.sum(weights.sum(0)))
+        head = (head * old.spread).at[-1].add(jnp.where(old.seen > 0, old.mean - new.mean, 0)) / new.spread
+        shares = lanes.masked(weights.T).T / lanes.sum(weights.sum(0))
+
+        def loss(weights: Tree) -> Array:
+            values = jax.vmap(jax.vmap(functools.partial(self._standard, weights)))(inputs)
+            return jnp.sum(shares[..., None] * (values - (targets - new.mean) / new.spread) ** 2)
+
+        def update(_: Array, state: Fitted) -> Fitted:
+            moves, optimizer = optax.adam(_RATE).update(lanes.combine(jax.grad(loss)(state.weights)), state.optimizer)
+            return Fitted(optax.apply_updates(state.weights, moves), optimizer, new)
+
+        return jax.lax.fori_loop(0, _UPDATES, update, Fitted((own, head), state.optimizer, new))
+
+    def _standard(self, weights: Tree, inputs: Array) -> Array:
+        own, head = weights
+        return self.network.apply(own, {}, inputs).ravel() @ head[:-1] + head[-1]
+
+
+def as_critic(critic: Any) -> Critic:
+    """Returns the critic for what a user gave: None, a `Critic`, or a module of features."""
+    if critic is None or isinstance(critic, Critic):
+        return critic or Linear()
+    try:
+        return Neural(networks.pure(critic))
+    except TypeError:
+        raise TypeError(f"critic must be a flax module or an rg.extend.Critic; got {critic!r}") from None
 
 
 def _features(inputs: Array) -> Array:

@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from regrew import spaces
 from regrew.core import checks
 from regrew.core.arrays import is_key, named
 from regrew.core.types import Array, Key, Tree
+from regrew.episodes import actions, convolution
+from regrew.episodes.observations import View
 
 
 class Network(NamedTuple):
@@ -31,6 +34,7 @@ def pure(module: Any) -> Network:
 
 def _from_linen(module: Any) -> Network:
     import flax.errors
+    from flax import linen
 
     def init(key: Key, *inputs: Tree) -> tuple[Tree, Tree]:
         variables = dict(module.init(key, *inputs))
@@ -38,7 +42,8 @@ def _from_linen(module: Any) -> Network:
 
     def apply(weights: Tree, untrained: Tree, *inputs: Tree) -> Any:
         try:
-            return module.apply({"params": weights, **untrained}, *inputs)
+            with linen.intercept_methods(convolution.intercept):
+                return module.apply({"params": weights, **untrained}, *inputs)
         except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
             raise ValueError(
                 "a policy must give one observation one distribution, but this network uses dropout or batch "
@@ -56,6 +61,9 @@ def _from_nnx(module: Any) -> Network:
 
     module = nnx.clone(module)
     module.eval()
+    for _, part in nnx.iter_graph(module):
+        if isinstance(part, nnx.Conv) and part.conv_general_dilated is jax.lax.conv_general_dilated:
+            part.conv_general_dilated = convolution.convolve
     graph, weights, streams, untrained, rest = nnx.split(module, nnx.Param, nnx.RngState, numeric, ...)
     rest = nnx.merge_state(streams, rest)
     # Masks and counters travel as floats, since JAX and optax differentiate and average whole trees.
@@ -87,10 +95,33 @@ def _as_float(leaf: Any) -> Array:
 
 
 def default(numbered: bool, outputs: int) -> Any:
-    """Returns the network that we pick, for observations that are state numbers or not."""
-    from regrew.episodes.default_networks import Default, table  # imports flax
+    """Returns a table for observations that are state numbers, and otherwise a small network."""
+    from regrew.episodes.default_networks import FirstEdition, table  # imports flax
 
-    return (table if numbered else Default)(outputs)
+    return (table if numbered else FirstEdition)(outputs)
+
+
+def default_policy(edition: int, view: View, space: spaces.Space) -> Any:
+    """Returns the policy's network that we pick."""
+    from regrew.episodes.default_networks import PolicyNetwork
+
+    if edition == 1 or view.states is not None:
+        return default(view.states is not None, actions.outputs(space))
+    return PolicyNetwork(actions.outputs(space), actions.choice_sizes(space))
+
+
+def default_critic() -> Any:
+    from regrew.episodes.default_networks import CriticFeatures
+
+    return CriticFeatures()
+
+
+def first_features(network: Network, key: Key, *inputs: Tree) -> tuple[Tree, int]:
+    """Returns the first weights of a critic's network, and the number of its features."""
+    weights, untrained = network.init(key, *inputs)
+    if jax.tree.leaves(untrained):
+        raise ValueError("a critic's network may have only trained weights; use layer norm for batch norm")
+    return weights, jax.eval_shape(lambda: network.apply(weights, {}, *inputs)).size
 
 
 def with_frozen(network: Network, is_frozen: Callable[[str], Any]) -> Network:
@@ -114,12 +145,3 @@ def with_frozen(network: Network, is_frozen: Callable[[str], Any]) -> Network:
         return network.apply(traverse_util.unflatten_dict(flat), untrained["rest"], *inputs)
 
     return Network(init, apply)
-
-
-def flat(observation: Tree) -> Array:
-    """Returns one observation as a floating vector."""
-    return jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(observation)])
-
-
-def is_image(leaf: Any) -> bool:
-    return len(leaf.shape) == 3 and min(leaf.shape[:2]) >= 16

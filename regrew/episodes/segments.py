@@ -1,19 +1,19 @@
 """Long episodes, learned from in segments of a fixed length."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from regrew.core import checks
-from regrew.core.control import zeros_of
 from regrew.core.moments import centre, root_mean_square, unit
 from regrew.core.parts import static
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params
-from regrew.episodes.critics import Critic, Linear, Stretch
+from regrew.episodes import tally as tallies
+from regrew.episodes.critics import Stretch, as_critic
 from regrew.episodes.problem import Batch, Episodes
-from regrew.episodes.rollout import Cursor, Steps
+from regrew.episodes.rollout import Steps
 from regrew.episodes.with_critic import Learned, Schedule, WithCritic
 from regrew.problems import base
 from regrew.problems.lanes import Lanes
@@ -23,18 +23,10 @@ _LEAST_REWARD = 1e-25  # stands for a constant of 0, which says nothing of the u
 _ENTROPY = 0.01  # beside advantages of size 1
 
 
-class Tally(NamedTuple):
-    """The mean return and length of the episodes that ended last; until one has, of those begun."""
-
-    returns: Array
-    length: Array
-    settled: Array
-
-
 class Memory(NamedTuple):
     learned: Learned
     lanes: base.PerLane  # each lane's cursor, and its episode's return so far
-    tally: Tally
+    tally: tallies.Tally
     constant: Array  # the one reward ever seen, or infinity once anything has told two steps apart
 
 
@@ -43,42 +35,36 @@ class Segments(WithCritic):
 
     length: int = static()
     explore: bool = static()
-    traits: ClassVar = {"critic": True, "segmented": True}
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        return {"critic": True, "segmented": True, "rooms": ()}
 
     def lanes(self, problem: Episodes, size: int) -> Lanes:
-        if size > (problem.env.capacity or size):
-            raise ValueError(f"one environment gives one segment at a time, not {size}; pass a function that makes it")
-        return Lanes(size)
+        return tallies.endless_lanes(problem, size)
 
     def start(self, problem: Episodes, params: Params, lanes: Lanes) -> Memory:
-        learned, keys = super().start(problem, params, lanes), jax.random.split(jax.random.key(0), lanes.local)
-        cursor, step = zeros_of(problem.runner.begin, params, keys)  # no lane is alive, so each restarts
-        returns = jnp.zeros(problem.rewards(step).shape)
-        tally = Tally(returns[0], jnp.zeros(()), jnp.array(False))
-        return Memory(learned, base.PerLane((cursor, returns)), tally, jnp.zeros(()))
+        cursor, step = problem.runner.idle(params, lanes.local)
+        tally, so_far = tallies.start(problem, step)
+        return Memory(super().start(problem, params, lanes), base.PerLane((cursor, so_far)), tally, jnp.zeros(()))
 
     def draw(
         self, problem: Episodes, params: Params, memory: Memory, key: Key, lanes: Lanes
     ) -> tuple[Batch, Memory, Report]:
         cursor, so_far = memory.lanes.rows
         cursor, steps = jax.lax.stop_gradient(problem.runner.segment(params, cursor, lanes.keys(key), self.length))
-        weight = problem.clock.weight(steps.time)
-        earned = weight[..., None] * problem.rewards(steps)
-        tally, so_far, finished = _tallied(memory.tally, so_far, cursor, steps, earned, lanes)
+        tally, so_far, report = tallies.updated(problem, params, memory.tally, so_far, cursor, steps, lanes)
         constant = _constant(memory, steps, lanes) if self.explore else memory.constant
         ahead, learned = self._bootstrapped(problem, memory.learned, steps, constant, lanes)
 
         # A segment stands for this much of an episode, which puts the gradient on J's scale.
-        weight = weight * ((1 if self.explore else tally.length) / self.length)
-        returns, decisions = (
-            jnp.broadcast_to(tally.returns, so_far.shape),
-            (steps.observation, steps.action, steps.log_prob),
-        )
+        weight = problem.clock.weight(steps.time) * ((1 if self.explore else tally.length) / self.length)
+        returns = jnp.broadcast_to(tally.returns[: ahead.shape[-1]], ahead.shape[1:])
+        decisions = steps.observation, steps.action, steps.log_prob
         batch = Batch(lanes, *decisions, None, weight, weight[..., None] * ahead, returns, jnp.float32(self.length))
-        report = problem.report(params, steps, lanes, tally.returns, finished, lanes.size * self.length)
         return batch, Memory(learned, base.PerLane((cursor, so_far)), tally, constant), report
 
-    def slice(self, batch: Batch, index: Array, parts: int) -> Batch:
+    def slice(self, problem: Episodes, batch: Batch, index: Array, parts: int) -> Batch:
         if self.length % parts:
             raise ValueError(f"minibatches must divide the segments' length, {self.length}; got {parts}")
         steps = batch._replace(returns=None, decisions=None)
@@ -121,29 +107,6 @@ def _constant(memory: Memory, steps: Steps, lanes: Lanes) -> Array:
     return jnp.where(lanes.sum(told_apart.sum(0)) > 0, jnp.inf, constant)
 
 
-def _tallied(
-    tally: Tally, so_far: Array, cursor: Cursor, steps: Steps, earned: Array, lanes: Lanes
-) -> tuple[Tally, Array, Array]:
-    """Returns the new tally, each lane's return so far, and the number of episodes that ended."""
-    so_far = jnp.where(steps.time[0, :, None] > 0, so_far, 0)
-    last_end = jnp.where(steps.ended, jnp.arange(len(earned))[:, None], -1).max(0)
-    ongoing = (jnp.arange(len(earned))[:, None] > last_end)[..., None]
-    closed = jnp.where(last_end[:, None] >= 0, so_far, 0) + jnp.where(ongoing, 0, earned).sum(0)
-    so_far = jnp.where(last_end[:, None] >= 0, 0, so_far) + jnp.where(ongoing, earned, 0).sum(0)
-    finished = lanes.sum(steps.ended.sum(0))
-
-    def latest(total: Array, begun: Array, earlier: Array) -> Array:
-        otherwise = jnp.where(tally.settled, earlier, lanes.mean(begun))
-        return jnp.where(finished > 0, lanes.sum(total) / jnp.maximum(finished, 1), otherwise)
-
-    length = latest((steps.ended * (steps.time + 1)).sum(0), cursor.time, tally.length)
-    return (
-        Tally(latest(closed, so_far, tally.returns), length, tally.settled | (finished > 0)),
-        so_far,
-        finished,
-    )
-
-
 def segments(
     problem: base.BaseProblem,
     length: int,
@@ -151,7 +114,7 @@ def segments(
     gae_lambda: Schedule = 0.9,
     decay: Schedule = 0.99,
     explore: bool = False,
-    critic: Critic | None = None,
+    critic: Any = None,
     centre: bool = False,
 ) -> Any:
     """Returns the same episodes, drawn `length` steps at a time: a batch size now counts lanes.
@@ -170,8 +133,15 @@ def segments(
             penalty's strength loses its meaning.
         critic: As for `with_critic`.
         centre: As for `with_critic`.
+
+    Returns:
+        A problem for `score_function`, `reuse` or `auto`.
+
+    >>> import optax, regrew as rg
+    >>> method = rg.reuse(rg.segments(rg.episodes("CartPole-v1"), 32), 8, optax.adam(1e-3), clip=0.2)
     """
     base.traits_of(problem)
+    checks.fraction("gae_lambda", 0 if callable(gae_lambda) else gae_lambda)
     return problem.replace(
-        credit=Segments(critic or Linear(), gae_lambda, decay, centre, checks.count("length", length), explore)
+        credit=Segments(as_critic(critic), gae_lambda, decay, centre, checks.count("length", length), explore)
     )

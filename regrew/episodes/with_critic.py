@@ -1,22 +1,25 @@
 """Whole episodes whose baseline is a learned value function."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from regrew.core import checks, keys
 from regrew.core.control import select
+from regrew.core.params import trained
 from regrew.core.parts import static
+from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Scalar, Tree
-from regrew.episodes import advantages, live, networks, offsets
-from regrew.episodes.critics import Critic, Linear
+from regrew.episodes import advantages, bias, live, observations, offsets
+from regrew.episodes.critics import Critic, as_critic
 from regrew.episodes.moments import Moments
-from regrew.episodes.problem import Episodes, Returns
+from regrew.episodes.problem import Batch, Episodes, Returns
 from regrew.episodes.rollout import Steps
 from regrew.problems.base import BaseProblem, traits_of
 from regrew.problems.lanes import Lanes
+from regrew.problems.surrogate import FRESH
 
 Schedule = Scalar | Callable[[Array], Scalar]
 _FITTED_STEPS = 512  # of each batch
@@ -27,37 +30,61 @@ class Learned(NamedTuple):
     critic: Tree
     batches: Array
     offset: offsets.Offset | None = None
+    evidence: bias.Evidence | None = None
 
 
 class WithCritic(Returns):
     """Whole episodes, with generalized advantage estimates."""
 
     critic: Critic
-    gae_lambda: Schedule
+    gae_lambda: Schedule | None  # None where the evidence of a bias sets it
     decay: Schedule
     centre: bool = static()
-    traits: ClassVar = {"critic": True}
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        return {"critic": True}
 
     def __post_init__(self) -> None:
-        if not isinstance(self.critic, Critic):
-            raise TypeError(f"critic must be an rg.extend.Critic; got {self.critic!r}")
         for name in ("gae_lambda", "decay"):
             if callable(value := getattr(self, name)):
                 self._set(**{name: jax.tree_util.Partial(value)})  # a function that may stand in a pytree
-            else:
+            elif value is not None:
                 checks.fraction(name, value)
 
     def start(self, problem: Episodes, params: Params, lanes: Lanes) -> Tree:
-        inputs, channels = jax.eval_shape(lambda x: self.inputs(problem, x, 0), problem.env.example()).size, 1
-        if problem.runner.cost is not None:
+        inputs, channels = (
+            jax.eval_shape(lambda x: self.inputs(problem, x, 0), problem.runner.policy.view.example).size,
+            1,
+        )
+        if problem.runner.signals.cost is not None:
             channels += jax.eval_shape(lambda: problem.samples(params, jax.random.key(0), Lanes(1)).cost).size
         offset = offsets.Offset(jnp.zeros(channels)) if self.centre and problem.clock.horizon else None
-        return Learned(Moments.start((inputs,)), self.critic.start(inputs, channels), jnp.int32(0), offset)
+        evidence = bias.start(params) if self.gae_lambda is None else None
+        return Learned(Moments.start((inputs,)), self.critic.start(inputs, channels), jnp.int32(0), offset, evidence)
+
+    def draw(
+        self, problem: Episodes, params: Params, memory: Learned, key: Key, lanes: Lanes
+    ) -> tuple[Batch, Tree, Report]:
+        batch, memory, report = super().draw(problem, params, memory, key, lanes)
+        if memory.evidence is None:
+            return batch, memory, report
+        own, left_out = jnp.split(batch.advantages, 2, -1)
+
+        def missed(params: Params) -> Array:
+            return self.surrogate(problem, params, batch._replace(advantages=left_out), FRESH).values[:, 0].sum()
+
+        difference = lanes.combine(trained(jax.grad(missed)(jax.lax.stop_gradient(params))))
+        evidence = bias.weighed(memory.evidence, difference)
+        return batch._replace(advantages=own), memory._replace(evidence=evidence), report
 
     def advantages(
         self, problem: Episodes, memory: Learned, steps: Steps, key: Key, lanes: Lanes
     ) -> tuple[Array, Tree]:
-        """Returns Σ (γλ)ᵏ δ_{t+k} from the critic as it was, which then learns from this batch."""
+        """Returns Σ (γλ)ᵏ δ_{t+k} from the critic as it was, which then learns from this batch.
+
+        Where evidence sets λ, further channels hold what λ = 1 would add.
+        """
 
         def value(entry: tuple[Tree, Array]) -> Array:
             return self.critic.value(memory.critic, memory.inputs.standard(self.inputs(problem, *entry)))
@@ -69,7 +96,8 @@ class WithCritic(Returns):
         discount = decay * problem.clock.continuation(steps.time)[..., None]
         last = steps.alive & ~jnp.concatenate([steps.alive[1:], jnp.zeros_like(steps.alive[:1])])
         rewards, offset = self.centred(problem, memory, steps._replace(terminated=last), lanes)
-        ahead = advantages.to_go(rewards + discount * following - values, discount * gae_lambda)
+        errors = rewards + discount * following - values
+        ahead = advantages.to_go(errors, discount * gae_lambda)
 
         lengths = steps.alive.sum(0)
         times = _spread(jax.random.fold_in(key, keys.CRITIC), lengths, lanes, problem.clock.longest)
@@ -78,7 +106,9 @@ class WithCritic(Returns):
         weights = jnp.broadcast_to(lengths / len(times), times.shape)
         moments = memory.inputs.updated(inputs, weights, lanes)
         critic = self.critic.fit(memory.critic, moments.standard(inputs), targets, weights, lanes)
-        return ahead, Learned(moments, critic, memory.batches + 1, offset)
+        if memory.evidence is not None:
+            ahead = jnp.concatenate([ahead, advantages.to_go(errors, discount) - ahead], -1)
+        return ahead, Learned(moments, critic, memory.batches + 1, offset, memory.evidence)
 
     def centred(
         self, problem: Episodes, learned: Learned, steps: Steps, lanes: Lanes
@@ -96,10 +126,11 @@ class WithCritic(Returns):
 
     def settings(self, learned: Learned) -> list[Any]:
         """Returns this batch's λ and decay."""
-        return [value(learned.batches) if callable(value) else value for value in (self.gae_lambda, self.decay)]
+        gae_lambda = self.gae_lambda if learned.evidence is None else 1 - learned.evidence.gap
+        return [value(learned.batches) if callable(value) else value for value in (gae_lambda, self.decay)]
 
     def inputs(self, problem: Episodes, observation: Tree, time: Any = None) -> Array:
-        inputs = networks.flat(problem.runner.policy.encode(observation))
+        inputs = observations.flat(problem.runner.policy.encode(observation))
         return inputs if problem.traits.segmented or problem.clock.horizon is None else jnp.append(inputs, time)
 
 
@@ -113,9 +144,9 @@ def _spread(key: Key, lengths: Array, lanes: Lanes, longest: int) -> Array:
 def with_critic(
     problem: BaseProblem,
     *,
-    gae_lambda: Schedule = 1.0,
+    gae_lambda: Schedule | Literal["auto"] = 1.0,
     decay: Schedule = 1.0,
-    critic: Critic | None = None,
+    critic: Any = None,
     centre: bool = False,
 ) -> Any:
     """Returns the same episodes with a learned value function as their baseline.
@@ -126,10 +157,22 @@ def with_critic(
     Args:
         problem: Made by `episodes`.
         gae_lambda: λ of generalized advantage estimation: below 1, the critic stands in for distant rewards.
+            With "auto" it starts at 0.9, and comes four times closer to 1 whenever the batches show a bias from it.
         decay: A further discount on the credit that an action gets for each later reward.
-        critic: An `rg.extend.Critic`; by default one that is linear in random features.
+        critic: A linen or nnx module that gives features of the standardized observation, as one vector that ends
+            with the time; or an `rg.extend.Critic`. By default the features are random, and need no training.
         centre: If the first batch's rewards share a constant that dwarfs their differences, let the critic learn
             only the rest. It adds no bias, and needs a time limit.
+
+    Returns:
+        A problem for any estimator that uses the score function.
+
+    >>> import flax.linen as nn, regrew as rg
+    >>> problem = rg.with_critic(rg.episodes("CartPole-v1"), critic=nn.Sequential([nn.Dense(64), nn.relu]))
+    >>> method = rg.score_function(problem, 16)
     """
     traits_of(problem)
-    return problem.replace(credit=WithCritic(critic or Linear(), gae_lambda, decay, centre))
+    if isinstance(gae_lambda, str):
+        checks.one_of("gae_lambda", gae_lambda, ("auto",))
+    own = None if isinstance(gae_lambda, str) else gae_lambda
+    return problem.replace(credit=WithCritic(as_critic(critic), own, decay, centre))

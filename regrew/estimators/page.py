@@ -12,12 +12,14 @@ from regrew.core.control import branch, select
 from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar
 from regrew.estimators.recursive import Recursion, State, by_coin, recursive
+from regrew.estimators.rooms import in_rooms
 from regrew.problems.base import BaseProblem, lanes_of
 
 _MOST_PARTS = 8
 
 
 @recorded
+@in_rooms
 def page(
     problem: BaseProblem,
     batch_size: int,

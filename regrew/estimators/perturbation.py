@@ -16,6 +16,7 @@ from regrew.core.params import statistics_of, trained, with_statistics
 from regrew.core.reports import Count, Report
 from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
+from regrew.episodes.pathwise import Pathwise
 from regrew.estimators.score_function import score_function
 from regrew.problems import base
 from regrew.problems.lanes import Lanes
@@ -44,12 +45,31 @@ class _Pathwise(_WithoutLogProb):
 
 @recorded
 def pathwise(problem: base.BaseProblem, batch_size: int) -> Method:
-    """Estimates ∇J = E ∇R_θ(sample(θ, key)), unbiased where the sampler and the reward are continuous in θ."""
-    if not base.traits_of(problem).differentiable:
-        raise ValueError(
-            "pathwise cannot differentiate through a simulator's loop or a Python score; use score_function "
-            "or zeroth_order"
-        )
+    """Estimates ∇J = E ∇R_θ(sample(θ, key)), by differentiating through the sampler or the simulator.
+
+    It is unbiased where those and the reward are continuous in θ, and usually far less noisy than `score_function`.
+    It misses a jump, such as an episode that ends at a threshold; `rg.check` looks for that in episodes. Their
+    gradient needs memory for about √horizon states.
+
+    Args:
+        problem: A problem with continuous samples, or episodes with continuous actions in a JAX simulator.
+        batch_size: Samples for each step.
+
+    Returns:
+        An estimator: an optax transform that emits −∇J.
+
+    >>> import jax, optax, regrew as rg
+    >>> problem = rg.Problem(lambda mean, key: mean + jax.random.normal(key), None, score=lambda x: 2 * x)
+    >>> float(rg.train(optax.chain(rg.pathwise(problem, 4), optax.sgd(1.0)), 0.0, jax.random.key(0), 1).params)
+    2.0
+    """
+    traits = base.traits_of(problem)
+    if traits.critic:
+        raise ValueError("pathwise differentiates whole episodes and needs no critic; give it the plain episodes")
+    if traits.steps is not None:
+        return score_function(problem.replace(credit=Pathwise()), batch_size)
+    if not traits.differentiable:
+        raise ValueError("pathwise cannot differentiate through a Python score; use score_function or zeroth_order")
     return score_function(problem.wrap(_Pathwise), batch_size)
 
 

@@ -20,6 +20,7 @@ from regrew.core.reports import Report
 from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
 from regrew.estimators import base
+from regrew.estimators.rooms import in_rooms
 from regrew.problems.base import BaseProblem, lanes_of
 from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import EXACT, effective_fraction
@@ -121,6 +122,7 @@ def by_coin(recursion: Recursion, probability: Scalar | None, correct: Callable[
 
 
 @recorded
+@in_rooms
 def hessian_aided(
     problem: BaseProblem,
     batch_size: int,
@@ -136,6 +138,7 @@ def hessian_aided(
 
 
 @recorded
+@in_rooms
 def srvr_pg(
     problem: BaseProblem,
     batch_size: int,
@@ -152,6 +155,7 @@ def srvr_pg(
 
 
 @recorded
+@in_rooms
 def svrpg(
     problem: BaseProblem,
     batch_size: int,
@@ -178,6 +182,7 @@ def svrpg(
 
 
 @recorded
+@in_rooms
 def storm(
     problem: BaseProblem,
     batch_size: int,

@@ -1,5 +1,6 @@
 """Several optimizer steps on one batch, within a trust region."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from regrew.core.reports import Report
 from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
 from regrew.estimators import base
+from regrew.estimators.rooms import in_rooms
 from regrew.problems.base import BaseProblem, lanes_of
 from regrew.problems.surrogate import FRESH, Weighting
 
@@ -26,6 +28,7 @@ class State(NamedTuple):
 
 
 @recorded
+@functools.partial(in_rooms, estimates=False)
 def reuse(
     problem: BaseProblem,
     batch_size: int,

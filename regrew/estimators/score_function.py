@@ -6,6 +6,7 @@ from regrew.core.reports import Report
 from regrew.core.settings import recorded
 from regrew.core.types import Key, Method, Params, Scalar, Tree
 from regrew.estimators import base
+from regrew.estimators.rooms import in_rooms
 from regrew.problems.base import BaseProblem, lanes_of
 
 
@@ -15,6 +16,7 @@ class State(NamedTuple):
 
 
 @recorded
+@in_rooms
 def score_function(problem: BaseProblem, batch_size: int, *, baseline: bool = True, top: Scalar = 1) -> Method:
     """Estimates ∇J = E[R ∇log π + ∇R] without bias, from `batch_size` fresh samples a step.
 

@@ -59,6 +59,9 @@ class Traits:
         segmented: A lane holds a stretch of an episode and goes on in the next batch, so batches are not independent.
         restartable: One lane can start a new episode while the others go on.
         capacity: The most lanes that can run at once, or None.
+        replayable: `replay` accepts it.
+        replays: The minibatches of stored steps that a batch holds; 0 without replay.
+        rooms: Lengths of a batch to try in turn, where episodes may end long before their time limit.
     """
 
     score_term: bool = True
@@ -77,6 +80,9 @@ class Traits:
     segmented: bool = False
     restartable: bool = False
     capacity: int | None = None
+    replayable: bool = False
+    replays: int = 0
+    rooms: tuple[int, ...] = ()
 
 
 class BaseProblem(Part):

@@ -16,13 +16,14 @@ from regrew.problems.surrogate import EXACT
 
 
 class Evaluation(NamedTuple):
-    """The mean of R and its standard error; likewise the cost; for episodes, the mean undiscounted return."""
+    """The mean of R and its standard error; likewise the cost; for episodes, the undiscounted return and metrics."""
 
     mean: Array
     stderr: Array
     cost: Array | None = None
     cost_stderr: Array | None = None
     undiscounted: Array | None = None
+    metrics: dict[str, Array] | None = None
 
 
 def draw(problem: base.BaseProblem, params: Params, key: Key, samples: int) -> base.Samples:
@@ -34,14 +35,34 @@ def draw(problem: base.BaseProblem, params: Params, key: Key, samples: int) -> b
     return programs.call(problem.samples, as_params(params), checks.key(key), lanes, owner=problem)
 
 
-def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int) -> Evaluation:
-    """Returns the mean reward of `samples` draws, without G. One draw has an infinite standard error."""
-    lanes = base.lanes_of(problem, samples, "samples")
+def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int, *, greedy: bool = False) -> Evaluation:
+    """Estimates J, without G, from fresh samples. Episodes are not kept, so their length costs no memory.
 
+    Args:
+        problem: Any problem.
+        params: Where to evaluate it.
+        key: A PRNG key.
+        samples: How many to draw. One has an infinite standard error.
+        greedy: For episodes, whether to take the policy's mode and not sample from it.
+
+    Returns:
+        `.mean` and `.stderr`; `.cost` and `.cost_stderr`; and for episodes, `.undiscounted` and `.metrics`.
+
+    >>> import jax, regrew as rg
+    >>> problem = rg.Problem(lambda mean, key: mean, None, score=lambda x: x**2)
+    >>> float(rg.evaluate(problem, 3.0, jax.random.key(0), 4).mean)
+    9.0
+    """
+    lanes = base.lanes_of(problem, samples, "samples")
+    episodic = problem.traits.steps is not None
+    if greedy and not episodic:
+        raise ValueError("greedy scores a policy's mode, so it needs a problem made by rg.episodes")
+    scored = problem.replace(greedy=greedy, trajectories=False) if episodic else problem
     over_samples = functools.partial(jnp.mean, axis=0)
 
     def run(params: Params, key: Key) -> Evaluation:
-        drawn = problem.samples(params, key, lanes)
+        drawn = scored.samples(params, key, lanes)
+        metrics = jax.tree.map(over_samples, drawn.x) if episodic else None
 
         def moments(values: Array | None) -> tuple[Array, Array] | tuple[None, None]:
             if values is None:
@@ -52,7 +73,7 @@ def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int) 
                 return mean, jnp.full_like(mean, jnp.inf)
             return mean, root_mean_square(values - mean, over_samples) / (lanes.size - 1) ** 0.5
 
-        return Evaluation(*moments(drawn.reward), *moments(drawn.cost), moments(drawn.undiscounted)[0])  # pyright: ignore
+        return Evaluation(*moments(drawn.reward), *moments(drawn.cost), moments(drawn.undiscounted)[0], metrics)  # pyright: ignore
 
     return programs.call(run, as_params(params), checks.key(key), owner=problem)
 

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 
 from regrew import spaces
 from regrew.core.control import select
-from regrew.core.devices import contract
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Scalar, Tree
-from regrew.episodes.env import Simulator
 from regrew.episodes.problem import Episodes
 from regrew.episodes.rollout import Steps
 from regrew.problems.lanes import Lanes
+from regrew.simulators.base import Simulator
 
 
 class Transitions(NamedTuple):
@@ -42,8 +41,7 @@ def collect(problem: Episodes, params: PolicyParams, key: Key, lanes: Lanes) -> 
     """Runs one episode in each lane."""
     steps = problem.runner.episodes(params, lanes.keys(key), successors=True)
     rewards, weight = problem.rewards(steps), problem.clock.weight(jnp.arange(len(steps.alive)))
-    returns = lanes.mean(contract(weight, rewards))
-    report = problem.report(params, steps, lanes, returns, lanes.size, steps.alive.sum())
+    report = problem.report_of(params, steps, lanes)
     return _rows(problem.env, steps, rewards[..., 0], weight[:, None] * steps.alive), report
 
 

@@ -5,7 +5,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,10 +13,12 @@ from jax.experimental import multihost_utils
 from regrew.core import devices, programs
 from regrew.core.arrays import bytes_of, frozen
 from regrew.core.closures import Closure
-from regrew.core.reports import Status
+from regrew.core.control import Scratch
+from regrew.core.reports import Count, Status, replaced
 from regrew.core.types import Key, Metrics
 from regrew.training import history, loop
 from regrew.training import progress as bars
+from regrew.training.budget import Budget, short_of
 from regrew.training.checkpoint import Checkpoint
 from regrew.training.run import Position, Run, TrainingError
 
@@ -26,57 +27,72 @@ class Driver:
     """Runs a traced step. A large position is donated, so that it is updated in place and held once.
 
     Args:
-        step: `(position, key) -> (position, row)`.
+        steps: `(position, key) -> (position, row)`, for each stage of the method.
         key: The run's key.
         begin: Makes the first position, in arrays that are the loop's own.
         owner: See `programs.program`.
+        goal: The count of environment steps at which to end, or None.
     """
 
-    def __init__(self, step: Closure, key: Key, begin: Callable[[], Position], owner: object) -> None:
+    def __init__(
+        self, steps: list[Closure], key: Key, begin: Callable[[], Position], owner: object, goal: Count | None
+    ) -> None:
+        self.key, self.begin, self.goal, step = key, begin, goal, steps[0]
         self.donates, self.capacity = loop.is_large(step), loop.capacity(step)
-        # Another rate then compiles nothing. A large step needs its numbers folded, or XLA keeps more copies.
-        self.step, self.key, self.begin = frozen(step if self.donates else step.with_floats_as_constants()), key, begin
-        cpu, donated = (programs.IN_PLACE, (1,)) if self.donates else (programs.options_for(step, once=False), ())
-        self.program = programs.program(loop.chunk, self.step, owner, cpu, donate_argnums=donated)
+        self.calls_host = step.trace.calls_host
+        folded = bytes_of(replaced(Scratch, lambda _: None, step.trace.shapes[0])) > loop.LARGE_BYTES
+
+        def compiled(step: Closure) -> tuple[programs.Program, Closure]:
+            # Another rate then compiles nothing. A large step needs its numbers folded, or XLA keeps more copies.
+            cpu = programs.IN_PLACE if folded else programs.options_for(step, once=False)
+            cpu, donated = (cpu or programs.IN_PLACE, (1,)) if self.donates else (cpu, ())
+            step = frozen(step if folded else step.with_floats_as_constants())
+            return programs.program(loop.chunk, step, owner, cpu, donate_argnums=donated), step
+
+        self.stages = list(map(compiled, steps))
         self.row_bytes = bytes_of(step.trace.shapes[1])
 
     def advance(self, position: Position, steps: int) -> tuple[Position, Metrics]:
         """Takes up to `steps` steps, and returns the rows of the good ones."""
-        first = int(position.steps)
+        first, (program, step) = int(position.steps), self._stage(position)
         with jax.debug_nans(False):  # the loop finds them itself, and a monitor's gaps are NaN on purpose
-            position, rows = self.program(self.step, position, self.key, np.int32(min(steps, self.capacity)))
+            position, rows = program(step, position, self.key, np.int32(min(steps, self.capacity)), self.goal)
         return position, history.first_rows(rows, int(position.steps) - first - self._spoiled(position))
 
     def run(
         self,
         position: Position,
         earlier: Metrics,
-        bar: Any,
+        bar: bars.Meter,
         last: int,
         folder: Checkpoint | None,
         callback: Callable[[int, Metrics], None] | None,
         errors: list[BaseException],
     ) -> Run:
-        done, size, pieces = int(position.steps), 1, [earlier]
+        done, size, pieces, spent = int(position.steps), 1, [earlier], False
         with jax.debug_nans(False):
-            self.program.require_memory(self.step, position, self.key, np.int32(0))
+            program, step = self._stage(position)
+            program.require_memory(step, position, self.key, np.int32(0), self.goal)
         with deferred(signal.SIGTERM, folder is not None) as terminated:
             try:
-                while int(position.status) == Status.OK and not errors and (done < last or not pieces[-1]):
+                while (
+                    int(position.status) == Status.OK and not errors and ((done < last and not spent) or not pieces[-1])
+                ):
                     began, first = time.perf_counter(), done
                     with deferred(signal.SIGINT, self.donates):
                         following, rows = self.advance(position, min(size, last - done))
-                        size = self._next_size(size, time.perf_counter() - began)
+                        size = self._next_size(size, time.perf_counter() - began, bar.budget.seconds_left())
                         if self._spoiled(following):
                             status, good, following = following.status, int(following.steps) - 1, None
                             following = self._repeated(position, good, folder)._replace(status=status)
                         reached = first + history.length(rows)
                         # One statement with no call in it, so that Ctrl-C cannot part the position from its history.
                         position, pieces, done = following, [*pieces, rows], reached
-                    bars.show(bar, rows)
+                    bar.show(rows)
                     for index in range(0 if callback is None else done - first):
                         callback(first + index + 1, {name: column[index] for name, column in rows.items()})  # pyright: ignore
-                    size, due, stop = _agreed(size, folder is not None and folder.is_due(position), bool(terminated))
+                    due, spent = folder is not None and folder.is_due(position), self._spent(position, rows, bar.budget)
+                    size, due, stop, spent = _agreed(size, due, bool(terminated), spent)
                     if stop:
                         raise KeyboardInterrupt
                     if due and folder is not None:
@@ -84,7 +100,7 @@ class Driver:
             except (KeyboardInterrupt, Exception) as error:
                 errors.append(error)
             if _was_donated(position):  # the call itself failed, with the position in its hands
-                position = self._repeated(position, 0 if self.step.trace.calls_host else done, folder)
+                position = self._repeated(position, 0 if self.calls_host else done, folder)
             rows = history.joined(pieces)
             rows = {name: column[: len(column) - done + int(position.steps)] for name, column in rows.items()}
             try:
@@ -95,26 +111,38 @@ class Driver:
                 errors.append(error)
         return _ended(position, rows, errors[0] if errors else None)
 
+    def _stage(self, position: Position) -> tuple[programs.Program, Closure]:
+        return self.stages[int(loop.stage_of(position)) % len(self.stages)]
+
+    def _spent(self, position: Position, rows: Metrics, budget: Budget) -> bool:
+        if self.goal is not None and history.length(rows) and not rows["env_steps"][-1]:
+            raise ValueError("env_steps= needs a method that takes steps in an environment; give steps instead")
+        return budget.seconds_left() <= 0 or not short_of(self.goal, position.state)
+
     def _spoiled(self, position: Position) -> bool:
         """Only a step that calls Python discards its own trouble, since that costs a pass over the state."""
-        return int(position.status) >= Status.NOT_FINITE and not self.step.trace.calls_host
+        return int(position.status) >= Status.NOT_FINITE and not self.calls_host
 
     def _repeated(self, position: Position, steps: int, folder: Checkpoint | None) -> Position:
         """Runs again up to a step: from `position`, or if that was donated, from the latest save or the start."""
         if _was_donated(position):
             saved = folder and folder.resume(position, self.begin, self.advance)
             position = saved[0] if saved else self.begin()
-        while int(position.steps) < steps and int(position.status) != Status.STOPPED:
+        while (
+            int(position.steps) < steps
+            and int(position.status) != Status.STOPPED
+            and short_of(self.goal, position.state)
+        ):
             following, _ = self.advance(position, steps - int(position.steps))
             if self._spoiled(following):  # an accelerator's sums are not repeatable, so trouble may come sooner
                 return self._repeated(position, int(following.steps) - 1, folder)
             position = following
         return position
 
-    def _next_size(self, size: int, took: float) -> int:
+    def _next_size(self, size: int, took: float, left: float) -> int:
         """Short calls keep the bar lively. But a CPU call maps its memory anew, at about a second a gigabyte."""
-        mapping = (self.program.working_bytes or 0) / 1e9 if devices.on_cpu() else 0
-        return int(np.clip(size * np.clip(100 * mapping, 0.2, 10) / took, 1, self.capacity))
+        mapping = max(program.working_bytes or 0 for program, _ in self.stages) / 1e9 if devices.on_cpu() else 0
+        return int(np.clip(size * min(np.clip(100 * mapping, 0.2, 10), left) / took, 1, self.capacity))
 
 
 @contextlib.contextmanager

@@ -89,6 +89,7 @@ def run_of(save: Save, arrays: Arrays, like: Params) -> Run:
             like,
         )
         output = Output(params(f"outputs/{name}/point", wide), arrays[f"outputs/{name}/seen"])
+        output = output._replace(score=arrays.get(f"outputs/{name}/score"))
         outputs |= dict.fromkeys(("average", "random") if name == "?" else (name,), output)  # format 1 did not say
     steps, status = (steps, status) if steps.ndim else (int(steps), Status(int(status)))
     history = {name.replace("\\/", "/"): rows for name, rows in under(arrays, "history").items()}

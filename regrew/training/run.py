@@ -12,10 +12,11 @@ from regrew.core.types import Array, Params, Tree
 
 
 class Output(NamedTuple):
-    """The average of the iterates `seen`, or one of them drawn uniformly."""
+    """The average of the iterates `seen`, one of them drawn uniformly, or the one with the best monitored `score`."""
 
     point: Params
     seen: Array
+    score: Array | None = None
 
 
 class StoredState(NamedTuple):
@@ -46,7 +47,7 @@ class Run:
         status: Why it ended, an `rg.Status`.
         history: One row for each step, by name; `pandas.DataFrame(run.history)` takes scalar metrics as they are.
         iterate: The last iterate, at which the method would sample next.
-        outputs: What "average" and "random" have gathered.
+        outputs: What "average", "random" and "best" have gathered.
     """
 
     params: Params

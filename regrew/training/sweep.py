@@ -105,7 +105,7 @@ def sweep(
         mesh: Devices to split the members over.
         checkpoint: A folder that each finished chunk is saved to, and that the same sweep resumes from.
         progress: Whether to show a bar. Ctrl-C returns the members that have finished.
-        **options: `until`, `monitor`, `every` and `output`, as for `train`.
+        **options: `env_steps`, `until`, `monitor`, `every` and `output`, as for `train`.
     """
     labels, key = _labels(grid or {}, checks.count("seeds", seeds)), checks.key(key)
     if grid and not callable(method):

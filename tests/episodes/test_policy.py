@@ -1,14 +1,19 @@
 import cases
 import flax.linen as nn
+import hypothesis
+import hypothesis.strategies as st
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.stats
 from cases import KEY
 from flax import nnx
 
 import regrew as rg
+from regrew.core import devices
+from regrew.episodes import critics, networks
 
 
 def bandit(actions, reward, observation=None):
@@ -179,3 +184,117 @@ def test_only_a_recurrent_policy_remembers_the_cue():
         )
     assert found[0] > 0.95
     assert found[1] < 0.55
+
+
+def test_the_default_policy_finds_an_action_in_any_units():
+    problem = rg.episodes(bandit(rg.spaces.Box(285, 305, (1,)), lambda a: -((a - 299) ** 2)))
+    first = problem.policy(problem.init(KEY), np.zeros(3))
+    assert (first.mode()[0], np.exp(first.log_std[0])) == pytest.approx((295, 10))
+    assert problem.policy(learned(problem, 100), np.zeros(3)).mode() == pytest.approx(299, abs=0.7)
+
+
+def test_a_users_network_that_starts_outside_the_box_is_told(recwarn):
+    env = bandit(rg.spaces.Box(285, 305, (1,)), jnp.sum)
+    rg.episodes(env, nn.Sequential([nn.Dense(1), lambda x: 295 + x]))
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"sits at a bound.*return 295\. \+ 10\. \* output"):
+        rg.episodes(env, zeros(1))
+
+
+@hypothesis.given(st.floats(-30, 30), st.floats(-4, 6), st.integers(-5, 5), st.integers(0, 9))
+def test_a_rounded_gaussian_has_the_mass_of_each_cell(mean, log_std, low, width):
+    values = np.arange(low, low + width + 1)
+    edges = scipy.stats.norm.cdf(np.r_[-np.inf, values[:-1] + 0.5, np.inf], np.float32(mean), np.exp(log_std))
+    log_probs = [rg.distributions.RoundedNormal(mean, log_std, low, low + width).log_prob(x) for x in values]
+    np.testing.assert_allclose(np.exp(log_probs), np.diff(edges), atol=1e-4)
+    assert np.isfinite(log_probs).all()
+
+
+@pytest.mark.slow
+def test_privileged_entries_reach_the_critic_and_never_the_policy():
+    def reset(key):
+        luck = jax.random.normal(key)
+        return luck, {"state": jnp.ones(1), "privileged_state": luck}
+
+    env = rg.Env(reset, lambda luck, a, key: (luck, reset(key)[1], luck * (1 + a), True), rg.spaces.Discrete(2), 1)
+    problem = rg.episodes(env)
+    run = rg.train(
+        optax.chain(rg.score_function(rg.with_critic(problem), 64), optax.sgd(0.1)), problem.init(KEY), KEY, 20
+    )
+    assert run.params.weights["Dense_0"]["kernel"].shape[0] == 1
+    seen = problem.policy(run.params, {"state": [1], "privileged_state": 3})
+    np.testing.assert_array_equal(seen.logits, problem.policy(run.params, {"state": [1]}).logits)
+    memory = run.state[0].memory
+    values = [critics.Linear().value(memory.critic, jnp.array([luck, 0, 0])) for luck in (-1.0, 1.0)]
+    assert values[1] - values[0] == pytest.approx(3, abs=0.6)
+    assert rg.episodes(env, privileged=()).init(KEY).weights["Dense_0"]["kernel"].shape[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((4, 84, 84), (8, 8, 4)),
+        ((84, 84, 4), (8, 8, 4)),
+        ((84, 84), (8, 8, 1)),
+        ((2, 64, 64, 3), (8, 8, 6)),
+        ((10, 10, 4), (3, 3, 4)),
+    ],
+)
+def test_frames_in_any_layout_get_convolutions(shape, kernel):
+    problem = rg.episodes(bandit(rg.spaces.Discrete(2), jnp.sum, lambda key: jnp.zeros(shape, jnp.uint8)))
+    params = jax.eval_shape(problem.init, KEY)
+    assert params.weights["Conv_0"]["kernel"].shape[:3] == kernel
+    assert params.statistics["observations"]["mean"].shape == kernel[2:]
+
+
+@hypothesis.settings(max_examples=8)
+@hypothesis.given(
+    *[st.tuples(st.integers(1, 4), st.integers(1, 4))] * 2, st.sampled_from(["SAME", "VALID", [(2, 0), (1, 3)]])
+)
+def test_a_convolution_as_a_product_is_the_convolution(size, strides, padding):
+    images, layer = (
+        np.random.default_rng(0).normal(size=(2, 9, 7, 3)),
+        nn.Conv(2, size, strides, padding, precision="highest"),
+    )
+
+    def both():
+        variables = layer.init(KEY, images)
+        return networks.pure(layer).apply(variables["params"], {}, images), layer.apply(variables, images)
+
+    traced = jax.jit(both).trace()
+    assert str(traced.jaxpr).count("conv_general_dilated[") == (2 if devices.on_cpu() else 3)
+    np.testing.assert_allclose(*traced.lower().compile()(), atol=1e-5)
+
+
+class Untidy(Layers):
+    def __init__(self, rngs):
+        super().__init__(rngs)
+        self.gain, self.cache = nnx.Variable(1.0), nnx.Cache(None)
+
+    def __call__(self, x):
+        return self.gain * super().__call__(x)
+
+
+@pytest.mark.slow
+def test_an_nnx_policy_with_a_plain_number_and_an_empty_cache():
+    problem = rg.episodes(bandit(rg.spaces.Discrete(2), lambda a: a), Untidy(nnx.Rngs(0)))
+    assert rg.evaluate(problem, learned(problem), KEY, 100).mean > 1.9
+
+
+@pytest.mark.parametrize("method", ["adamw", pytest.param("auto", marks=pytest.mark.slow)])
+def test_only_the_params_of_an_nnx_module_used_as_theta_are_trained(method):
+    model, rows = Untidy(nnx.Rngs(0)), np.random.default_rng(0).normal(size=(32, 3))
+    problem = rg.finite_sum(lambda model, x: jnp.sum((model(x) - x[:2] - 1) ** 2), rows)
+    methods = {
+        "adamw": optax.chain(rg.score_function(problem, 32), optax.adamw(0.03)),
+        "auto": rg.auto(problem, rg.prox.l1(1e-3)),
+    }
+    run = rg.train(methods[method], model, KEY, 400)
+    assert run.history["reward"][-1] > -0.01
+    assert (run.params.gain[...], run.params.norm.mean[...].tolist(), run.params.norm.var[...].tolist()) == (
+        1,
+        [0] * 4,
+        [1] * 4,
+    )
+    nnx.update(model, nnx.state(run.params, nnx.Param))
+    assert model(rows).shape == (32, 2)  # the user's own still has its dropout

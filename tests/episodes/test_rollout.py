@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import PIL.Image
 import pytest
 from cases import KEY
 
@@ -144,7 +145,7 @@ def test_segments_report_whole_episodes():
     [
         (lambda: rg.episodes("CartPole-v1", nn.Dense(3)), r"Discrete\(n=2.* need 2 logits.*\(3,\)"),
         (lambda: rg.episodes("Pendulum-v1", nn.Dense(2)), "need 1 means"),
-        (lambda: rg.episodes("Hopper-v5"), "gymnasium.make"),
+        (lambda: rg.episodes("Hoper-v5"), "neither gymnax nor Gymnasium.*Hopper"),
         (lambda: rg.episodes(counter(horizon=None)), "discount must be a fixed number below 1"),
         (lambda: rg.episodes(counter(), discount=1.5), "discount must be between 0 and 1"),
         (lambda: rg.episodes(counter(), horizon=0), "horizon must be at least 1"),
@@ -176,3 +177,55 @@ def test_a_bad_simulator_is_named(step, message):
     problem = rg.episodes(rg.Env(lambda key: (0.0, 0.0), step, rg.spaces.Discrete(2), 3))
     with pytest.raises((ValueError, TypeError), match=message):
         rg.evaluate(problem, problem.init(KEY), KEY, 2)
+
+
+def test_an_env_reports_a_truncation_costs_and_metrics():
+    def step(time, action, key):
+        return time + 1, jnp.zeros(1), 1.0, False, time == 2, {"wear": time, "speed": 2.0}
+
+    env = rg.Env(lambda key: (0, jnp.zeros(1)), step, rg.spaces.Discrete(2), 50)
+    metrics = {"speed": "speed", "time": lambda obs, action, after, state: state}
+    problem = rg.episodes(env, discount=0.5, cost=["wear", "speed"], metrics=metrics)
+    found = rg.evaluate(problem, problem.init(KEY), KEY, 2)
+    assert (found.mean, found.cost.tolist(), found.metrics) == (1.75, [1, 3.5], {"speed": 6, "time": 6})
+    for drawn in problem, rg.segments(problem, 3):
+        history = rg.train(rg.score_function(drawn, 2), problem.init(KEY), KEY, 1).history
+        assert [history[name].tolist() for name in ("cost", "speed", "time")] == [[[1, 3.5]], [6], [6]]
+
+
+def test_evaluate_sees_the_episodes_of_draw_or_the_mode_and_keeps_no_steps():
+    problem = rg.episodes(counter(rg.spaces.Box(1, 3, (1,)), horizon=45), discount=0.9)
+    params = problem.init(KEY)
+    assert rg.evaluate(problem, params, KEY, 5).mean == pytest.approx(rg.draw(problem, params, KEY, 5).reward.mean())
+    assert rg.evaluate(problem, params, KEY, 2, greedy=True).undiscounted == pytest.approx(90, abs=0.5)
+    long = rg.episodes(counter(horizon=10**6, ends_at=50))
+    usage = jax.jit(lambda: rg.evaluate(long, long.init(KEY), KEY, 16)).lower().compile().memory_analysis()
+    assert usage.temp_size_in_bytes < 10**6
+
+
+def test_a_film_is_the_episode_of_draw(tmp_path):
+    def step(total, action, key):
+        return total + action, jnp.zeros(1), action, False
+
+    env = rg.Env(
+        lambda key: (0, jnp.zeros(1)), step, rg.spaces.Discrete(3, 1), 25, render=lambda x: np.full((4, 4, 3), x, "u1")
+    )
+    problem = rg.episodes(env)
+    film, actions = rg.render(problem, problem.init(KEY), KEY), rg.draw(problem, problem.init(KEY), KEY, 1).x.action[0]
+    np.testing.assert_array_equal(np.diff(film.frames[:, 0, 0, 0]), actions)
+    film.save(tmp_path / "episode.gif")
+    assert (PIL.Image.open(tmp_path / "episode.gif").n_frames, film.reward) == (26, actions.sum())
+
+
+@pytest.mark.parametrize("length", [7, pytest.param(1500, marks=pytest.mark.slow)])
+def test_a_long_time_limit_changes_no_gradient_whether_or_not_episodes_outgrow_the_first_room(length):
+    def step(time, action, key):
+        return time + 1, 1.0, 1.0 * action, time + 1 == length
+
+    def gradient(limit):
+        problem = rg.episodes(rg.Env(lambda key: (0, 1.0), step, rg.spaces.Discrete(2), limit), nn.Dense(2))
+        return rg.train(optax.chain(rg.score_function(problem, 4), optax.sgd(1.0)), problem.init(KEY), KEY, 1)
+
+    short, long = gradient(2000), gradient(3000)
+    assert long.history["env_steps"][0] == 4 * length
+    np.testing.assert_allclose(long.params.weights["bias"], short.params.weights["bias"], rtol=1e-4)

@@ -1,0 +1,147 @@
+"""A learned critic of actions, Q(s, a), and the way in which it would have a policy move."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from regrew import distributions, spaces
+from regrew.core.parts import Part, static
+from regrew.core.types import Array, Key, Tree
+from regrew.episodes import actions, exploration, networks
+from regrew.episodes.policy import Policy
+
+
+class Weights(NamedTuple):
+    network: Tree
+    head: Array  # (features + 1, 2, terms, channels)
+
+
+class Situation(NamedTuple):
+    """What a critic knows of a batch of states."""
+
+    observation: Tree  # standardized
+    ending: Array  # γ to the power of the steps left, so 0 while the time limit is far
+
+
+class ActionValues(Part):
+    """A network's features, under a linear head that is also linear in `ending`.
+
+    Values are (samples, channels), for the reward and then each cost. Distributions are batches.
+    """
+
+    network: networks.Network = static()
+    space: Any = static()
+    unit: Array | None  # of continuous actions
+
+    @abc.abstractmethod
+    def init(self, key: Key, observation: Tree, channels: int) -> Weights:
+        """The head starts at zero, so that nothing is preferred before any reward has come."""
+
+    @abc.abstractmethod
+    def noise(self, key: Key, shape: tuple[int, ...]) -> Array | None:
+        """Returns what `of_policy` needs for this many states."""
+
+    @abc.abstractmethod
+    def of_actions(self, weights: Weights, state: Situation, action: Array) -> tuple[Array, Array | None]:
+        """Returns Q, and for choices also what each option adds to it, (samples, options, channels)."""
+
+    @abc.abstractmethod
+    def of_policy(self, weights: Weights, state: Situation, distribution: Any, noise: Any) -> Array:
+        """Returns an estimate of the mean of Q over the policy's actions."""
+
+    def _first(self, key: Key, inputs: tuple[Tree, ...], terms: int, channels: int) -> Weights:
+        weights, features = networks.first_features(self.network, key, *inputs)
+        return Weights(weights, jnp.zeros((features + 1, 2, terms, channels)))
+
+    def _terms(self, weights: Weights, state: Situation, *action: Array) -> Array:
+        features = jax.vmap(lambda *inputs: self.network.apply(weights.network, {}, *inputs).ravel())
+        both = jnp.tensordot(features(state.observation, *action), weights.head[:-1], 1) + weights.head[-1]
+        return both[:, 0] + state.ending[:, None, None] * both[:, 1]
+
+
+class OfAmounts(ActionValues):
+    """For continuous actions, which the network takes. The policy climbs its derivative."""
+
+    def init(self, key: Key, observation: Tree, channels: int) -> Weights:
+        return self._first(key, (observation, jnp.zeros(actions.outputs(self.space))), 1, channels)
+
+    def noise(self, key: Key, shape: tuple[int, ...]) -> Array:
+        return jax.random.normal(key, (*shape, *self.space.shape))
+
+    def of_actions(self, weights: Weights, state: Situation, action: Array) -> tuple[Array, None]:
+        standard = ((action - self.space.centre) / self.unit).reshape(len(action), -1).astype(float)
+        return self._terms(weights, state, standard)[:, 0], None
+
+    def of_policy(self, weights: Weights, state: Situation, distribution: Any, noise: Array) -> Array:
+        rounded = isinstance(distribution, distributions.RoundedNormal)  # whose rounding has no derivative
+        kind = distributions.ClippedNormal if rounded else type(distribution)
+        return self.of_actions(weights, state, kind.from_noise(distribution, noise))[0]
+
+    def climbed(self, weights: Weights, state: Situation, distribution: Any, noise: Array, bonus: Array) -> Array:
+        """Returns the policy's values, with a `bonus` for its spread."""
+        assert self.unit is not None
+        spread = jax.vmap(exploration.spread_bonus, (0, None))(distribution, self.unit)
+        return self.of_policy(weights, state, distribution, noise).at[:, 0].add(bonus * spread)
+
+
+class OfChoices(ActionValues):
+    """For discrete actions: the head has a term for the state, and terms for the options that are taken."""
+
+    def init(self, key: Key, observation: Tree, channels: int) -> Weights:
+        return self._first(key, (observation,), len(self._basis()) + 1, channels)
+
+    def noise(self, key: Key, shape: tuple[int, ...]) -> None:
+        return None
+
+    def of_actions(self, weights: Weights, state: Situation, action: Array) -> tuple[Array, Array]:
+        if not isinstance(self.space, spaces.MultiBinary):
+            action = self._end_to_end(jax.nn.one_hot(action - self.space.start, max(actions.choice_sizes(self.space))))
+        return self._weighed(weights, state, action.reshape(len(action), -1).astype(float))
+
+    def of_policy(self, weights: Weights, state: Situation, distribution: Any, noise: None) -> Array:
+        if isinstance(distribution, distributions.Bits):
+            return self._weighed(weights, state, jax.nn.sigmoid(distribution.logits).reshape(len(state.ending), -1))[0]
+        return self._weighed(weights, state, self._end_to_end(jnp.exp(distribution.log_probs)))[0]
+
+    def matched(self, policy: Policy, observation: Tree, distribution: Any, options: Array, bonus: Array) -> Array:
+        """Returns the policy's cross-entropy with softmax(Q / bonus), negated and in Q's unit, (samples,).
+
+        That softmax maximizes Q with a `bonus` for entropy. Near it the two objectives agree; far from it this one
+        keeps its slope where the policy has all but given up an action.
+        """
+        best = jax.vmap(policy.choices)(observation, options / bonus)
+        if isinstance(best, distributions.Bits):
+            terms = jax.nn.sigmoid(best.logits) * distribution.logits - jax.nn.softplus(distribution.logits)
+        else:
+            terms = jnp.exp(best.log_probs) * jnp.where(jnp.isneginf(best.log_probs), 0, distribution.log_probs)
+        return bonus * terms.reshape(len(options), -1).sum(1)
+
+    def _weighed(self, weights: Weights, state: Situation, shares: Array) -> tuple[Array, Array]:
+        terms = self._terms(weights, state)
+        options = jnp.einsum("stc,to->soc", terms[:, 1:], self._basis())
+        return terms[:, 0] + (shares[..., None] * options).sum(1), options
+
+    def _basis(self) -> np.ndarray:
+        """Returns (terms, options): each option alone, and then the smooth shapes of long choices."""
+        options, sizes = actions.outputs(self.space), actions.choice_sizes(self.space)
+        shapes = actions.smooth_shapes(sizes) if sizes else np.zeros((0, options))
+        shapes = shapes / np.maximum(np.abs(shapes).max(1, keepdims=True), 1)
+        return np.concatenate([np.eye(options), shapes], dtype=np.float32)
+
+    def _end_to_end(self, table: Array) -> Array:
+        """Drops the padding of the shorter choices."""
+        sizes, table = np.array(actions.choice_sizes(self.space)), table.reshape(len(table), -1)
+        return table if len(set(sizes)) == 1 else table[:, np.flatnonzero(np.arange(sizes.max()) < sizes[:, None])]
+
+
+def for_policy(policy: Policy, module: Any) -> OfAmounts | OfChoices:
+    """Returns the critic with these features, or with ours if `module` is None."""
+    network, space = networks.pure(module or networks.default_critic()), policy.actions
+    if not isinstance(space, spaces.Box):
+        return OfChoices(network, space, None)
+    return OfAmounts(
+        network, space, jnp.where(np.isfinite(space.high - space.low), space.scale, jnp.exp(policy.log_std))
+    )

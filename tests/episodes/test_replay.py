@@ -1,0 +1,158 @@
+"""Stored steps, the critic of actions, and the two stages of `auto`."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import operations
+import optax
+import pytest
+from cases import KEY
+from hypothesis import given
+from hypothesis import strategies as st
+
+import regrew as rg
+from regrew.episodes import buffer
+
+ENDS = st.lists(st.sampled_from(["goes on", "goes on", "terminates", "is cut"]), min_size=12, max_size=12)
+
+
+@jax.jit
+def targets(rows):
+    """Writes three segments of 4 steps to a ring of 8, and reads the oldest 5 steps that it keeps."""
+    ring = buffer.empty(jax.tree.map(lambda leaf: leaf[0], rows), 8)
+    for segment in range(3):
+        ring = buffer.written(ring, jax.tree.map(lambda leaf, at=4 * segment: leaf[at : at + 4], rows), segment)
+    return buffer.sample(ring, jnp.arange(4, 9)[:, None] % 8, 3, 0.5), buffer.positions(ring, 3, 4, KEY[None], (99,), 3)
+
+
+@given(ENDS)
+def test_a_target_sums_its_own_episodes_rewards(ends):
+    times = [0]
+    for end in ends[:-1]:
+        times.append(times[-1] + 1 if end == "goes on" else 0)
+    steps, last = np.arange(12.0)[:, None], np.array([end == "terminates" for end in ends])[:, None]
+    found, positions = jax.device_get(targets(buffer.Rows(steps, steps, steps[..., None], np.c_[times], last)))
+    assert set(positions.ravel()) == {4, 5, 6, 7, 0}
+    for row, first in enumerate(range(4, 9)):
+        total, weight, step = 0, 1, first
+        while step < first + 3 and ends[step] != "is cut" and weight:
+            total, weight, step = total + weight * step, weight / 2 * (ends[step] == "goes on"), step + 1
+        assert found.known[row, 0] == (step > first)
+        assert (found.rewards[row, 0, 0], found.discount[row, 0]) == (total, weight)
+        assert not weight or found.later_observation[row, 0] == step
+
+
+def delayed(actions, pay):
+    """Each step pays for the action before it."""
+
+    def step(state, action, key):
+        return (owed := 1.0 * pay(action)), owed, state, False
+
+    return rg.Env(lambda key: (0.0, 0.0), step, actions, 10)
+
+
+@pytest.mark.parametrize(
+    ("actions", "pay", "best"),
+    [
+        (rg.spaces.Box(285, 305, (1,)), lambda a: -1e6 * (a[0] - 299) ** 2, [299]),
+        pytest.param(rg.spaces.Discrete(12, 3), lambda a: -jnp.abs(a - 9), 9, marks=pytest.mark.slow),
+        pytest.param(rg.spaces.MultiDiscrete([2, 3]), lambda a: 1e-9 * (a[1] - a[0]), [0, 2], marks=pytest.mark.slow),
+        pytest.param(rg.spaces.MultiBinary(2), lambda a: 1.0 * a[0] - a[1], [1, 0], marks=pytest.mark.slow),
+    ],
+)
+def test_replay_finds_the_best_action_in_any_units(actions, pay, best):
+    problem = rg.episodes(delayed(actions, pay))
+    stored = rg.replay(problem, 8, updates=8, minibatch=64, memory=2**16, critic=Features())
+    run = rg.train(rg.reuse(stored, 8, optax.adam(1e-3), minibatches=8), problem.init(KEY), KEY, 300)
+    np.testing.assert_allclose(problem.policy(run.params, 0.0).mode(), best, atol=0.9)
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(run.state.memory.lanes.rows[2])) <= 2**16
+
+
+class Features(nn.Module):
+    @nn.compact
+    def __call__(self, *inputs):
+        return nn.relu(nn.Dense(32)(jnp.concatenate(list(map(jnp.ravel, inputs)))))
+
+
+@pytest.mark.slow
+def test_devices_give_the_run_of_one_and_a_checkpoint_holds_the_stored_steps(tmp_path):
+    problem = rg.replay(rg.episodes("Pendulum-v1", nn.Dense(1)), 4, updates=2, memory=2**14, critic=Features())
+
+    def trained(problem, steps, **options):
+        method = optax.chain(rg.score_function(problem, 6), optax.sgd(1e-4))
+        return rg.train(method, problem.init(KEY), KEY, steps, **options).params.log_std
+
+    whole, _ = trained(problem, 6), trained(problem, 3, checkpoint=tmp_path)
+    np.testing.assert_array_equal(trained(problem, 6, checkpoint=tmp_path), whole)
+    np.testing.assert_allclose(trained(rg.shard(problem, jax.make_mesh((4,), ("batch",))), 6), whole, rtol=1e-4)
+
+
+def test_what_replay_cannot_do_is_named():
+    problem = rg.episodes(delayed(rg.spaces.Discrete(2), lambda a: a))
+    with pytest.raises(ValueError, match="one batch takes"):
+        rg.score_function(rg.replay(problem, memory=100), 8).init(problem.init(KEY))
+    with pytest.raises(ValueError, match="returns logits or a mean"):
+        rg.replay(rg.episodes(problem.env, entropy=0.1))
+
+
+def scripted(rewards):
+    """A method that takes 10 environment steps, earns `rewards` of its own steps so far, and moves θ by that."""
+
+    def report(count):
+        counts = {"samples": rg.extend.Count.of(count), "env_steps": rg.extend.Count.of(10 * count)}
+        return rg.extend.Report({"reward": rewards(1.0 * count)}, counts)
+
+    def update(updates, state, params, **extra):
+        return rewards(1.0 * state[0]), (state[0] + 1, report(state[0] + 1))
+
+    return optax.GradientTransformationExtraArgs(lambda params: (jnp.int32(0), report(jnp.int32(0))), update)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "switch"),
+    [
+        (lambda t: t, (400, 400)),
+        (lambda t: 0 * t, (100, 100)),
+        (lambda t: jnp.minimum(t, 150), (225, 340)),
+        (lambda t: -t, (20, 20)),
+    ],
+    ids=["rising", "flat", "rising, then flat", "falling"],
+)
+def test_a_stage_ends_when_its_reward_stops_rising(rewards, switch):
+    method = rg.staged(scripted(rewards), scripted(lambda t: 0 * t - 1), after=1000, trial=200)
+    run = rg.train(method, 0.0, KEY, 400)
+    first = (run.history["stage"] == 1).sum()
+    assert switch[0] <= first <= switch[1]
+    assert run.history["env_steps"].tolist() == list(range(10, 4001, 10))
+    assert run.params == rewards(np.arange(first)).sum() - (400 - first)
+    assert jax.jit(lambda key: rg.train(method, 0.0, key, 400).params)(KEY) == run.params
+
+
+@pytest.mark.slow
+def test_lambda_rises_only_where_it_gives_a_bias():
+    def gap(env):
+        problem = rg.with_critic(rg.episodes(env, nn.Dense(2, kernel_init=nn.initializers.zeros)), gae_lambda="auto")
+        method = optax.chain(rg.score_function(problem, 16), optax.sgd(0))
+        return rg.train(method, problem.init(KEY), KEY, 60).state[0].memory.evidence.gap
+
+    assert gap(operations.saving(100)) < 1e-3
+    assert gap(operations.offset(0)) >= 0.02
+
+
+@pytest.mark.slow
+def test_a_network_as_the_critic_of_states_learns_the_values_in_any_units():
+    problem = rg.episodes(operations.offset(1e4, 10), nn.Dense(2, kernel_init=nn.initializers.zeros))
+    judged = rg.with_critic(problem, critic=Features())
+    memory = rg.train(optax.chain(rg.score_function(judged, 16), optax.sgd(0)), problem.init(KEY), KEY, 200).state[0][0]
+    for left in (2.0, 9.0):
+        value = judged.credit.critic.value(memory.critic, memory.inputs.standard(jnp.array([left, 10 - left])))
+        np.testing.assert_allclose(value, left * 10_000.5, rtol=0.01)
+
+
+@pytest.mark.slow
+def test_auto_ends_on_the_stated_return_which_a_discount_would_lose():
+    problem = rg.episodes(operations.saving(100))
+    run = rg.train(rg.auto(problem), problem.init(KEY), KEY, env_steps=600_000)
+    assert run.history["reward"][run.history["stage"] == 1][-1] < 125  # which a coin earns
+    assert rg.evaluate(problem, run.params, KEY, 100).mean > 0.99 * 150
