@@ -20,7 +20,8 @@ from regrew.prox.solvers import largest
 RUNNING = -1
 SINGULAR = -2  # the derivatives at the start give no direction
 RETURNED = -3  # a perturbation led to nothing lower
-TOO_FAR = -4  # a perturbation was too long to tell
+ISOLATED = -4  # and it came back as it does only to a minimum with positive curvature and no weak constraint
+TOO_FAR = -5  # a perturbation was too long to tell
 
 _FAR = 1e12  # times the first span
 _PATIENCE = 12  # iterations without progress at the rounding floor; one with a short step counts 4
@@ -51,6 +52,7 @@ class State(NamedTuple):
     gradient: Array  # of the Lagrangian
     curvature: Array
     moved: Array  # the last step's length
+    shrank: Array  # whether that was a small part of the one before
     probed: Array  # steps since a perturbation; −1 if there was none, or once they have led to a lower point
 
 
@@ -79,6 +81,7 @@ def first_state(scaling: Scaling) -> State:
         gradient=jnp.zeros_like(x),
         curvature=zero,
         moved=endless,
+        shrank=jnp.array(False),
         probed=jnp.int32(-1),
     )
 
@@ -154,7 +157,7 @@ def _judged(program: Scaled, state: State, at: Expansion, measured: Progress, li
     finite = defined & jnp.isfinite(jnp.sum(gradient)) & (measured.converged | jnp.isfinite(jnp.sum(at.curvatures)))
     # Derivatives give no lead at 0 for ‖x‖ ≤ 1, where they are NaN, or for ‖x‖² = 1, where they vanish.
     singular = defined & (~finite | jnp.any((at.slopes == 0) & (violations > 0)))
-    if program.metric is not None and program.metric.penalized:
+    if (nonsmooth := program.program.nonsmooth) and not nonsmooth.is_set:
         finite &= jnp.all((program.unit_steps > 0) & jnp.isfinite(program.unit_steps))
 
     status = jnp.int32(RUNNING)
@@ -193,7 +196,10 @@ def _compared(
     close = 1e-3 * kick + 4 * program.epsilon * largest(at.x * (start.x != candidate.x))
     still = (distance <= close) | ((state.moved <= close) & (measured.error <= 1))
     returned = (near & still) | (state.moved == 0) | (state.probed >= _PROBE_STEPS)
-    status = jnp.where(returned, RETURNED, RUNNING)
+    # Along a flat direction, as in x³, each of Newton's steps is at least half as long as the one before.
+    weak = program.is_inequality & (candidate.multipliers - at.constraints <= kick * jnp.maximum(at.slopes, 1))
+    isolated = (largest(at.x - candidate.x) <= close) & state.shrank & ~jnp.any(weak)
+    status = jnp.where(returned, jnp.where(isolated, ISOLATED, RETURNED), RUNNING)
     # At 0 nothing may have shown the variables' scale, so the perturbation can be far too long.
     blind = ~jnp.any(state.scaling.spans > 0) & (candidate.curvature > 0) & ~near & (state.probed == 0)
     status = jnp.where(blind | (state.status == Status.NOT_FINITE) | (state.status == SINGULAR), TOO_FAR, status)
@@ -210,7 +216,7 @@ def _anchored(state: State, measured: Progress) -> State:
     # A stiffer penalty speeds the multipliers up and slows Newton's method down, so it grows only while
     # feasibility, in the units of a gradient, lags behind stationarity.
     slow = (violation > 0.1 * state.violation) & (jnp.maximum(measured.infeasibility, measured.slackness) > 1)
-    lagging = measured.imbalance <= 0.1 * violation + 1e-3 * shift
+    lagging = measured.imbalance <= 0.1 * violation + jnp.minimum(violation, 1e-3) * shift
     moved = state._replace(
         anchors=state.multipliers, penalty=state.penalty * jnp.where(slow & lagging, 5, 1), violation=violation
     )
@@ -242,4 +248,5 @@ def _advanced(program: Scaled, state: State, at: Expansion, measured: Progress) 
         penalty=state.penalty * jnp.where(strayed, 3, 1),
         radius=jnp.where(strayed, moved / 2, step.radius),
         moved=step.planned,
+        shrank=3 * step.planned < state.moved,
     )

@@ -1,16 +1,16 @@
 """The dual function and the duality gap."""
 
-from types import SimpleNamespace
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from regrew.constraints.metric import Metric, metric_of
 from regrew.constraints.minimization import MAX_ITERATIONS, solution_of, stopping
 from regrew.constraints.newton import penalty_term
-from regrew.constraints.program import Function, Program, program_of, ravel
+from regrew.constraints.program import Function, Program, program_of
 from regrew.constraints.status import Status
+from regrew.constraints.tracing import ravel
 from regrew.core import checks, programs
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree
@@ -77,33 +77,28 @@ def dual_function(
     x0 = as_params(x0)
     program = program_of(f, x0, inequality, equality, regularizer)
     multipliers = program.join(inequality_multipliers, equality_multipliers)
-    metric = metric_of(regularizer, x0)
-    return _dual(program, metric, x0, multipliers, penalty, *stopping(program, tolerance, max_iterations))
+    return _dual(program, x0, multipliers, penalty, *stopping(program, tolerance, max_iterations))
 
 
 @programs.jit
 def _dual(
     program: Program,
-    metric: Metric | None,
     x0: Params,
     multipliers: Array,
     penalty: Scalar | None,
     tolerance: Scalar,
     max_iterations: int,
 ) -> Dual:
-    def lagrangian(x: Array) -> Array:
+    def lagrangian(point: Params) -> Array:
         if penalty is None:
-            return program.lagrangian(x, multipliers)
-        value, constraints = program.evaluate(x)
+            return program.lagrangian(ravel(point), multipliers)
+        value, constraints = program.evaluate(ravel(point))
         return value + penalty_term(program, multipliers, penalty, constraints)
 
-    regularizer = SimpleNamespace(prox=program.prox, value=program.regularization) if program.regularized else None
-    start = ravel(x0)
-    found = solution_of(
-        program_of(lagrangian, start, None, None, regularizer), metric, start, tolerance, max_iterations
-    )
+    relaxed = dataclasses.replace(program_of(lagrangian, x0, None, None, None), nonsmooth=program.nonsmooth)
+    found = solution_of(relaxed, x0, tolerance, max_iterations)
     value = jnp.where(found.status == Status.UNBOUNDED, -jnp.inf, found.value)
-    return Dual(value, program.point(found.x), found.success, found.status)
+    return Dual(value, found.x, found.success, found.status)
 
 
 def duality_gap(f: Function, x: Params, *, regularizer: Any = None, start: Params = None, **options: Any) -> Gap:

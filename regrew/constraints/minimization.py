@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regrew.constraints import implicit
-from regrew.constraints.metric import Metric, metric_of
 from regrew.constraints.optimality import KKT
-from regrew.constraints.program import Function, Program, program_of, ravel
+from regrew.constraints.program import Function, Program, program_of
 from regrew.constraints.status import Status
+from regrew.constraints.tracing import ravel
 from regrew.core import checks, programs
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree
@@ -85,7 +85,7 @@ def minimize(
     """
     x0 = as_params(x0)
     program = program_of(f, x0, inequality, equality, regularizer)
-    return solution_of(program, metric_of(regularizer, x0), x0, *stopping(program, tolerance, max_iterations))
+    return solution_of(program, x0, *stopping(program, tolerance, max_iterations))
 
 
 def stopping(program: Program, tolerance: Scalar | None, max_iterations: int) -> tuple[Scalar, int]:
@@ -98,12 +98,10 @@ def stopping(program: Program, tolerance: Scalar | None, max_iterations: int) ->
 
 
 @programs.jit
-def solution_of(
-    program: Program, metric: Metric | None, x0: Params, tolerance: Array, max_iterations: Array
-) -> Solution:
+def solution_of(program: Program, x0: Params, tolerance: Array, max_iterations: Array) -> Solution:
     """Runs the solver on a traced program, and returns its results in the user's units and shapes."""
     start = ravel(x0)
-    outcome = implicit.solve(program, metric, start, tolerance.astype(start.dtype), max_iterations)
+    outcome = implicit.solve(program, start, tolerance.astype(start.dtype), max_iterations)
     units = outcome.units
     x, multipliers = outcome.x * units.variables, outcome.multipliers * units.objective / units.constraints
     return Solution(

@@ -4,12 +4,14 @@ With anchors λ and penalties ρ, the merit is φ + G, where φ = f + Σ (clip(�
 tried is a prox, so f and the constraints are never evaluated outside the regularizer's set.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from regrew.constraints.expansion import DENSE_UP_TO, Expansion
+from regrew.constraints.expansion import Expansion
 from regrew.constraints.linear import Operator, dot, truncated_cg
 from regrew.constraints.optimality import subgradient
 from regrew.constraints.program import Program
@@ -66,13 +68,12 @@ def newton_step(merit: Merit, at: Expansion, radius: Array, accuracy: Array) -> 
     def hessian(v: Array) -> Array:
         return at.hessian(v) + at.transposed_jacobian(stiffness * at.jacobian(v))
 
+    solve = functools.partial(_solve, at, stiffness, radius, accuracy)
     if program.regularized:
         bound = at.curvature + dot(stiffness, at.slopes**2) + largest(gradient) / radius
-        way, prox_step, planned, interior, products = _proximal_direction(
-            program, x, gradient, hessian, bound, radius, accuracy
-        )
+        way, prox_step, planned, interior, products = _proximal_direction(program, x, gradient, hessian, bound, solve)
     else:
-        way, interior, products = _solve(hessian, -gradient, radius, accuracy)
+        way, interior, products = solve(hessian, -gradient)
         prox_step, planned = 0.0, way
 
     before, noise = at.value + at.regularization + merit.penalty(at.constraints), merit.noise(at)
@@ -125,8 +126,7 @@ def _proximal_direction(
     gradient: Array,
     hessian: Operator,
     bound: Array,
-    radius: Array,
-    accuracy: Array,
+    solve: Callable[[Operator, Array], tuple[Array, Array, Array]],
 ) -> tuple[Array, Array, Array, Array, Array]:
     """Solves ∇φ(prox(z)) + (z − prox(z))/s = 0 to first order in z.
 
@@ -146,15 +146,22 @@ def _proximal_direction(
         return jacobian(hessian(moved) + (w - moved) / step)
 
     residual = gradient + hessian(base - x) + (z - base) / step
-    w, interior, products = _solve(matrix, -jacobian(residual), radius, accuracy)
+    w, interior, products = solve(matrix, -jacobian(residual))
     return z + w - x, step, base - x + jacobian(w), interior, products
 
 
-def _solve(matrix: Operator, target: Array, radius: Array, accuracy: Scalar) -> tuple[Array, Array, Array]:
+def _solve(
+    at: Expansion, stiffness: Array, radius: Array, accuracy: Scalar, matrix: Operator, target: Array
+) -> tuple[Array, Array, Array]:
+    """Runs `truncated_cg`, preconditioned by the matrix's diagonal or, in a large program, by an estimate of it."""
     size, epsilon = target.size, float(jnp.finfo(target.dtype).eps)
-    if size > DENSE_UP_TO:
-        return truncated_cg(matrix, target, 1.0, radius, accuracy, min(4 * size, 2000))
-    dense = jax.vmap(matrix)(jnp.eye(size, dtype=target.dtype))
-    diagonal = jnp.abs(jnp.diagonal(dense)) + (jnp.abs(target) + epsilon * largest(target)) / radius
-    diagonal = jnp.where(diagonal > 0, diagonal, 1)
-    return truncated_cg(lambda v: dot(dense, v), target, diagonal, radius, epsilon**0.7, 4 * size)
+    if at.derivatives is None:
+        # The mean restrains the variables whose constraints are not active yet.
+        held = at.column_norms(jnp.sqrt(stiffness)) ** 2
+        diagonal, limit = at.curvatures + held + held.mean(), min(4 * size, 2000)
+    else:
+        dense = jax.vmap(matrix)(jnp.eye(size, dtype=target.dtype))
+        matrix, accuracy = functools.partial(dot, dense), epsilon**0.7
+        diagonal, limit = jnp.abs(jnp.diagonal(dense)), 4 * size
+    diagonal += (jnp.abs(target) + epsilon * largest(target)) / radius
+    return truncated_cg(matrix, target, jnp.where(diagonal > 0, diagonal, 1), radius, accuracy, limit)

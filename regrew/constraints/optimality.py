@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from regrew.constraints.program import Function, Program, program_of, ravel
+from regrew.constraints.program import Function, Program, program_of
 from regrew.constraints.scaled import Scaled
+from regrew.constraints.tracing import ravel
 from regrew.core import checks, programs
 from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar, Tree

@@ -1,18 +1,16 @@
 """A user's functions of a pytree, checked and turned into closure-free functions of one flat vector."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
-from regrew.core import checks, programs
-from regrew.core.arrays import digest, frozen
-from regrew.core.closures import Closure, hoist
+from regrew.constraints.nonsmooth import Nonsmooth, nonsmooth_of
+from regrew.constraints.tracing import ravel, traced
+from regrew.core import checks
+from regrew.core.closures import Closure
 from regrew.core.devices import full_precision
 from regrew.core.params import as_params
 from regrew.core.parts import Part, static
@@ -33,13 +31,12 @@ class Program(Part):
     """Minimize f(x) + G(x) over a vector x, subject to c(x): first the inequalities, then the equalities."""
 
     layout: Layout = static()
-    functions: Closure  # f and c
-    proximal_map: Closure | None = None
-    penalty: Closure | None = None
+    functions: Closure  # f, the inequalities and the equalities, of the pytree
+    nonsmooth: Nonsmooth | None
 
     @property
     def regularized(self) -> bool:
-        return self.proximal_map is not None
+        return self.nonsmooth is not None
 
     @property
     def is_inequality(self) -> np.ndarray:
@@ -52,13 +49,25 @@ class Program(Part):
 
     def evaluate(self, x: Array) -> tuple[Array, Array]:
         """Returns f(x) and c(x)."""
-        return self.functions(x)
+        value, below, level = self.functions(self.point(x))
+        below, level = (ravel(part).astype(x.dtype) for part in (below, level))
+        # An infinite limit always holds, and would make 0 × ∞ of its term in the Lagrangian.
+        return value.astype(x.dtype), jnp.concatenate([jnp.where(below == -jnp.inf, -1, below), level])
 
+    @full_precision()
     def prox(self, x: Array, step: Scalar) -> Array:
-        return x if self.proximal_map is None else self.proximal_map(x, jnp.asarray(step, x.dtype))
+        """The step may have an entry for each variable, if it has been through `tie`."""
+        if self.nonsmooth is None:
+            return x
+        steps = jnp.broadcast_to(jnp.asarray(step, x.dtype), x.shape)
+        return ravel(self.nonsmooth.prox(self.point(x), self.point(steps))).astype(x.dtype)
 
+    @full_precision()
     def regularization(self, x: Array) -> Array:
-        return jnp.zeros((), x.dtype) if self.penalty is None else self.penalty(x)
+        return jnp.asarray(0 if self.nonsmooth is None else self.nonsmooth.value(self.point(x)), x.dtype)
+
+    def tie(self, values: Array) -> Array:
+        return values if self.nonsmooth is None else self.nonsmooth.tie(values)
 
     def lagrangian(self, x: Array, multipliers: Array) -> Array:
         """Returns f + y·c, without G."""
@@ -93,71 +102,29 @@ class Program(Part):
         return jnp.concatenate(parts).astype(_dtype(self.layout.point))
 
 
-def ravel(tree: Tree) -> Array:
-    return ravel_pytree(tree)[0]
-
-
 def program_of(
     f: Function, x: Params, inequality: Function | None, equality: Function | None, regularizer: Any
 ) -> Program:
-    """Traces the functions as they are now, at points shaped like `x`."""
-    with full_precision():
-        point = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), x)
-        return _trace(point, f, inequality, equality, regularizer)
+    """Traces the functions as they are now, at points shaped like `x`.
+
+    An eager call pays for every operation that is traced here, so all else is left to `Program`'s methods.
+    """
+    point = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), x)
+    _check(point, f, inequality, equality)
+
+    def evaluate(x: Params) -> tuple[Array, Tree, Tree]:
+        return (
+            checks.scalar("f", f(x)),
+            _constraints("inequality", inequality, x),
+            _constraints("equality", equality, x),
+        )
+
+    functions, dtype = traced(evaluate, point), _dtype(point)
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), functions.trace.shapes[1:])
+    return Program(Layout(point, *shapes), functions, None if regularizer is None else nonsmooth_of(regularizer, point))
 
 
-def _trace(
-    point: Tree, f: Function, inequality: Function | None, equality: Function | None, regularizer: Any
-) -> Program:
-    _check(point, f, inequality, equality, regularizer)
-    dtype = _dtype(point)
-    vector, step = jax.ShapeDtypeStruct((_size(point),), dtype), jax.ShapeDtypeStruct((), dtype)
-    shapes = {}
-
-    def constraints(name: str, function: Function | None, x: Params) -> Array:
-        values = jnp.zeros(0) if function is None else _as_constraints(name, function(x))
-        shapes[name] = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), values)
-        return ravel(values).astype(dtype)
-
-    def evaluate(vector: Array) -> tuple[Array, Array]:
-        x = _unflatten(point, vector)
-        below, level = constraints("inequality", inequality, x), constraints("equality", equality, x)
-        # An infinite limit always holds, and would make 0 × ∞ of its term in the Lagrangian.
-        below = jnp.where(below == -jnp.inf, -1, below)
-        return checks.scalar("f", f(x)).astype(dtype), jnp.concatenate([below, level])
-
-    def prox(vector: Array, step: Array) -> Array:
-        return ravel(regularizer.prox(_unflatten(point, vector), step)).astype(dtype)
-
-    def regularization(vector: Array) -> Array:
-        return jnp.asarray(regularizer.value(_unflatten(point, vector)), dtype)
-
-    closures = [_closure(evaluate, vector)]
-    if regularizer is not None:
-        closures += _closure(prox, vector, step), _closure(regularization, vector)
-    return Program(Layout(point, **shapes), *closures)
-
-
-def _closure(function: Callable[..., Tree], *args: Any) -> Closure:
-    """The solver differentiates twice, so functions with custom derivatives are alike only if those are too."""
-    closure = frozen(hoist(function, *args))
-    if not closure.trace.has_custom_rules:
-        return closure
-    if programs.tracing(closure):
-        return Closure(dataclasses.replace(closure.trace, tag=object()), closure.constants)
-
-    def first(closure: Closure, *args: Array) -> Tree:
-        if "custom_vjp_call" not in closure.trace.operations:
-            return jax.jvp(closure, args, args)
-        results, pull_back = jax.vjp(closure, *args)
-        return pull_back(results)
-
-    second = hoist(lambda closure, *args: jax.jvp(functools.partial(first, closure), args, args), closure, *args)
-    trace = dataclasses.replace(closure.trace, tag=(second.trace.signature, digest(*second.constants)))
-    return Closure(trace, closure.constants)
-
-
-def _check(point: Tree, f: Any, inequality: Any, equality: Any, regularizer: Any) -> None:
+def _check(point: Tree, f: Any, inequality: Any, equality: Any) -> None:
     if _size(point) == 0:
         raise ValueError("the point must hold at least one number; got none")
     for leaf in jax.tree.leaves(point):
@@ -166,13 +133,10 @@ def _check(point: Tree, f: Any, inequality: Any, equality: Any, regularizer: Any
     for name, function in {"f": f, "inequality": inequality, "equality": equality}.items():
         if not callable(function) and (function is not None or name == "f"):
             raise TypeError(f"{name} must be one function of the point; got {type(function).__name__}")
-    if regularizer is not None and not (hasattr(regularizer, "prox") and hasattr(regularizer, "value")):
-        raise TypeError(f"regularizer must have .value and .prox, as rg.prox.l1(0.1) does; got {regularizer!r}")
-    if not getattr(regularizer, "convex", True):
-        raise ValueError(f"regularizer must be convex; got {regularizer}. State such a set as a constraint")
 
 
-def _as_constraints(name: str, values: Any) -> Tree:
+def _constraints(name: str, function: Function | None, x: Params) -> Tree:
+    values = jnp.zeros(0) if function is None else function(x)
     if values is None:
         raise TypeError(f"{name} must return its constraints' values; got None")
     if any(jnp.result_type(leaf) == jnp.bool for leaf in jax.tree.leaves(values)):

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.constraints.metric import Metric
 from regrew.constraints.program import Program
 from regrew.core.types import Array, Scalar
 
@@ -22,12 +21,11 @@ class Scaled(NamedTuple):
     """A `Program` whose variables, objective and constraints are divided by their units."""
 
     program: Program
-    metric: Metric | None
     units: Units
 
     @property
     def regularized(self) -> bool:
-        return self.metric is not None
+        return self.program.regularized
 
     @property
     def is_inequality(self) -> np.ndarray:
@@ -54,15 +52,14 @@ class Scaled(NamedTuple):
         return self.program.regularization(x * self.units.variables) * (1 / self.units.objective)
 
     def prox(self, x: Array, step: Scalar) -> Array:
-        """The step may have an entry for each variable, if it has been through `tie`."""
-        if self.metric is None:
+        if not self.regularized:
             return x
         limits = jnp.finfo(x.dtype)
         steps = jnp.clip(step * self.unit_steps, limits.tiny, limits.max)
-        return self.metric.prox(x * self.units.variables, steps) * (1 / self.units.variables)
+        return self.program.prox(x * self.units.variables, steps) * (1 / self.units.variables)
 
     def tie(self, values: Array) -> Array:
-        return values if self.metric is None else self.metric.tie(values)
+        return self.program.tie(values)
 
     def clip(self, values: Array) -> Array:
         return self.program.clip(values)

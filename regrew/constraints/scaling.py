@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from regrew.constraints.expansion import Expansion
-from regrew.constraints.metric import Metric
 from regrew.constraints.program import Program
 from regrew.constraints.scaled import Scaled, Units
 from regrew.core.types import Array
@@ -30,14 +29,14 @@ class Scaling(NamedTuple):
     round: Array  # `READY` while steps may be taken
 
 
-def first_scaling(program: Program, metric: Metric | None, x0: Array) -> Scaling:
+def first_scaling(program: Program, x0: Array) -> Scaling:
     """Moves the start into the regularizer's set, and guesses units under which no derivative overflows."""
     x, sizes, widths = x0, jnp.abs(x0), jnp.zeros_like(x0)
-    if metric is not None:
+    if program.regularized:
         # A vanishing step moves a point into the set and no further. The start's neighbours find the bounds.
         points = jnp.stack([x0, x0 - sizes, x0 + sizes])
-        x, below, above = jax.vmap(metric.prox, (0, None))(points, jnp.full_like(x0, jnp.finfo(x0.dtype).tiny))
-        sizes, widths = metric.tie(jnp.abs(x)), jnp.abs(above - below)
+        x, below, above = jax.vmap(program.prox, (0, None))(points, jnp.full_like(x0, jnp.finfo(x0.dtype).tiny))
+        sizes, widths = program.tie(jnp.abs(x)), jnp.abs(above - below)
     units = Units(*(_power_of_two(_or(jnp.abs(part), 1)) for part in (sizes, *program.evaluate(x))))
     return Scaling(units, x, widths, sizes, jnp.int32(0))
 
@@ -107,7 +106,11 @@ def _balanced(program: Scaled, at: Expansion, objective: Array, spans: Array, tr
     """Returns factors for the variables' units that even out their influence, and match the spans on average."""
     size, influence = jnp.abs(at.x), jnp.maximum(jnp.abs(at.gradient), at.curvatures) / objective
     # A constraint takes its unit from its variables, so it would keep an arbitrary unit of theirs as it is.
-    on_constraints = at.column_norms(1 / _or(at.slopes, 1)) * ((spans > 0) | (at.curvatures == 0))
+    on_constraints = at.column_norms(1 / _or(at.slopes, 1))
+    if at.derivatives is None:  # A slope that is estimated too low would shrink its variables at every round.
+        on_constraints = jnp.minimum(on_constraints, jnp.maximum(on_constraints.mean(), 1)) * (at.curvatures == 0)
+    else:
+        on_constraints *= (spans > 0) | (at.curvatures == 0)
     factors = _or(program.tie(jnp.maximum(influence, on_constraints)), 1) ** -0.5
     high = jnp.where(trusted, _LEEWAY * jnp.maximum(spans, program.tie(size)), jnp.inf)
     low = jnp.where(trusted, program.tie(jnp.minimum(spans, size)) / _LEEWAY, 0)

@@ -3,6 +3,7 @@
 The perturbations test the second-order conditions. From beside a minimum, Newton's method comes straight back.
 From beside a saddle or a maximum it meets negative curvature, and follows it to a lower point. That needs no
 matrix, and the steps keep to the directions that bounds, kinks and weakly active constraints allow.
+One perturbation is enough where none of those is weakly active and the steps come back superlinearly.
 """
 
 from typing import NamedTuple
@@ -11,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.constraints.descent import RUNNING, SINGULAR, TOO_FAR, State, descend, first_state
+from regrew.constraints.descent import ISOLATED, RUNNING, SINGULAR, TOO_FAR, State, descend, first_state
 from regrew.constraints.expansion import DENSE_UP_TO, SEED
-from regrew.constraints.metric import Metric
 from regrew.constraints.optimality import KKT
 from regrew.constraints.program import Program
 from regrew.constraints.scaled import Scaled, Units
@@ -44,9 +44,10 @@ class _Search(NamedTuple):
     survived: Array  # the perturbations from which nothing lower than `best` was found
     kick: Array
     restarted: Array
+    two_sided: Array  # whether G would let the opposite perturbation move as this one does
 
 
-def solve(program: Program, metric: Metric | None, x0: Array, tolerance: Scalar, max_iterations: Scalar) -> Outcome:
+def solve(program: Program, x0: Array, tolerance: Scalar, max_iterations: Scalar) -> Outcome:
     directions = _directions(program, x0)
 
     def search_on(search: _Search) -> _Search:
@@ -58,6 +59,7 @@ def solve(program: Program, metric: Metric | None, x0: Array, tolerance: Scalar,
         replaced = ~probing & (lower | ~found)
         shrink = probing & (end.status == TOO_FAR) & (end.probed == 0) & (search.kick > program.epsilon**4)
         survived = jnp.where(replaced, 0, search.survived + ~shrink)
+        survived = jnp.where((end.status == ISOLATED) & search.two_sided, len(directions), survived)
         kick = jnp.where(shrink, 1e-3 * search.kick, jnp.where(replaced, _KICK, search.kick))
         best = select(replaced, end, best)
 
@@ -65,7 +67,8 @@ def solve(program: Program, metric: Metric | None, x0: Array, tolerance: Scalar,
         retry = (best.status == Status.INFEASIBLE) & ~search.restarted
         restart = retry | (best.status == SINGULAR)
         around = best._replace(x=jnp.where(retry, best.scaling.start / best.scaling.units.variables, best.x))
-        x = _perturbed(scaled._replace(units=best.scaling.units), around, directions[survived % len(directions)], kick)
+        direction = directions[survived % len(directions)]
+        x, two_sided = _perturbed(scaled._replace(units=best.scaling.units), around, direction, kick)
         probe = best._replace(
             x=x,
             status=jnp.int32(RUNNING),
@@ -82,11 +85,11 @@ def solve(program: Program, metric: Metric | None, x0: Array, tolerance: Scalar,
         following = select(restart, fresh, probe)._replace(iterations=end.iterations + restart, products=end.products)
         going = restart | ((best.status == Status.SUCCESS) & (survived < len(directions)))
         following = following._replace(status=jnp.where(going, RUNNING, best.status))
-        return _Search(following, best, survived, kick, search.restarted | retry)
+        return _Search(following, best, survived, kick, search.restarted | retry, two_sided)
 
-    scaling = first_scaling(program, metric, x0)
-    scaled, start = Scaled(program, metric, scaling.units), first_state(scaling)
-    search = _Search(start, start, jnp.int32(0), jnp.asarray(_KICK, x0.dtype), jnp.array(False))
+    scaling = first_scaling(program, x0)
+    scaled, start = Scaled(program, scaling.units), first_state(scaling)
+    search = _Search(start, start, jnp.int32(0), jnp.asarray(_KICK, x0.dtype), jnp.array(False), jnp.array(False))
     search = jax.lax.while_loop(lambda search: search.start.status == RUNNING, search_on, search)
     best = search.best
     results = best.status, KKT(*best.report[0]), KKT(*best.report[1]), best.iterations, search.start.products
@@ -102,10 +105,15 @@ def _directions(program: Program, x: Array) -> Array:
     return jnp.asarray([sign * row for row in rows for sign in (1, -1)], x.dtype)
 
 
-def _perturbed(program: Scaled, state: State, direction: Array, kick: Array) -> Array:
-    """Moves x by `kick`, or by more if rounding would swallow that. What the gradient holds at a bound stays."""
+def _perturbed(program: Scaled, state: State, direction: Array, kick: Array) -> tuple[Array, Array]:
+    """Moves x by `kick`, or by more if rounding would swallow that. What the gradient holds at a bound stays.
+
+    Also says whether the opposite move is its mirror image, as it is unless a bound or a kink is weakly active.
+    """
     offset = direction * jnp.maximum(kick, 64 * program.epsilon * jnp.abs(state.x))
     if not program.regularized:
-        return state.x + offset
+        return state.x + offset, jnp.array(True)
     step = jnp.where(state.status == Status.SUCCESS, 1 / jnp.maximum(1, state.curvature), 0)
-    return program.prox(state.x + offset - jnp.where(step > 0, step * state.gradient, 0), step)
+    center = state.x - jnp.where(step > 0, step * state.gradient, 0)
+    ahead, behind = jax.vmap(program.prox, (0, None))(jnp.stack([center + offset, center - offset]), step)
+    return ahead, jnp.all(jnp.abs(ahead + behind - 2 * state.x) <= 0.1 * jnp.abs(offset))

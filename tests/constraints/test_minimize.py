@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -277,3 +278,21 @@ def test_float32_stays_float32_under_x64(float64):
 def test_bad_input_is_named(changes, error, words):
     with pytest.raises(error, match=words):
         minimize(**{"f": lambda x: x @ x, "x0": [1.0, 2.0]} | changes)
+
+
+@pytest.mark.slow
+def test_a_long_chain_of_constraints_gives_the_isotonic_regression(float64):
+    y = np.linspace(0, 3, 300) + np.random.default_rng(0).normal(size=300)
+    found = minimize(lambda x: jnp.sum((x - y) ** 2), np.zeros(300), inequality=lambda x: x[:-1] - x[1:])
+    assert found.success and found.iterations < 250
+    np.testing.assert_allclose(found.x, scipy.optimize.isotonic_regression(y).x, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_large_linear_program_agrees_with_highs(float64):
+    rng = np.random.default_rng(3)
+    matrix = np.abs(rng.normal(size=(150, 200)) * 10 ** rng.uniform(-1, 1, 200))[:40]
+    options = {"inequality": lambda x: matrix @ x - 1, "regularizer": prox.non_negative()}
+    found = minimize(lambda x: -x.sum(), np.zeros(200), **options)
+    assert found.success and found.iterations < 250
+    assert found.value == pytest.approx(scipy.optimize.linprog(-np.ones(200), matrix, np.ones(40)).fun, rel=1e-7)
