@@ -58,7 +58,8 @@ class Regularizer:
         if failed is not None and not checks.is_traced(failed) and failed:
             raise ValueError(
                 f"the proximal map of {self} has no solution within tolerance: "
-                "the set is empty, or too ill-conditioned for this precision"
+                "the set is empty, or too ill-conditioned for this precision. Write half-spaces that are nearly "
+                "parallel as one polyhedron"
             )
         return result
 

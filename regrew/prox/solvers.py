@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +85,9 @@ def divide(numerator: Array | float, denominator: Array, otherwise: Array | floa
 def fixed_point(update: Callable[[Tree], Tree], start: Tree, size: Array) -> Tree:
     """Iterates an averaged map until it moves by less than tolerance × `size`; NaN if it never does.
 
+    The point is a list of trees, and the caller's answer is their sum. It is NaN too if the map contracts so slowly
+    that a small move says nothing about that sum.
+
     Derivatives solve the linearized fixed-point equation, so they work in both modes and store no iterates.
     """
 
@@ -92,18 +96,60 @@ def fixed_point(update: Callable[[Tree], Tree], start: Tree, size: Array) -> Tre
         def correct(guess: Tree) -> Tree:
             return optax.tree.add(guess, optax.tree.sub(target, matvec(guess)))
 
-        return _iterate(correct, target, largest(target), patience=10)
+        return _iterate(correct, target, largest(target), patience=10)[0]
+
+    def solve(_: Any, start: Tree) -> Tree:
+        point, sweeps = _iterate(update, start, jax.lax.stop_gradient(size))
+        settled = _settled(update, point, jax.lax.stop_gradient(size), sweeps)
+        return jax.tree.map(lambda leaf: jnp.where(settled, leaf, jnp.nan), point)
 
     return jax.lax.custom_root(
         lambda point: optax.tree.sub(point, update(point)),
         start,
-        lambda _, point: _iterate(update, point, jax.lax.stop_gradient(size)),
+        solve,
         lambda matvec, target: jax.lax.custom_linear_solve(matvec, target, solve_linear, solve_linear),
     )
 
 
-def _iterate(update: Callable[[Tree], Tree], start: Tree, size: Array, patience: float = 1) -> Tree:
-    dtype = min((leaf.dtype for leaf in jax.tree.leaves(start)), key=lambda dtype: dtype.itemsize)
+def _settled(update: Callable[[Tree], Tree], point: list[Tree], size: Array, sweeps: Array) -> Array:
+    """Says whether the moves that are still to come would leave the sum of the trees where it is.
+
+    Sets that meet at a narrow angle θ hide an error e behind moves of θe. The linearized map, whose rounding is
+    relative to the move, follows the last one until only such a slow part v is left. Then θ is ‖Σv‖ / ‖v‖.
+    """
+    dtype = _coarsest(point)
+    # At a smaller angle than this, two sets are one as far as rounding can tell.
+    least_angle, allowed = tolerance(dtype), tolerance(dtype) ** 0.5 * size
+    moved, linear = jax.linearize(update, point)
+
+    def doubtful(move: list[Tree], count: Array) -> Array:
+        length, shift = largest(move), largest(functools.reduce(optax.tree.add, move))
+        angle = divide(shift, length)
+        slow = (count <= sweeps + 10) | (length > angle * allowed)
+        return (angle > least_angle) & (length > least_angle * allowed) & slow
+
+    # Rounding may have swallowed a move, in any direction.
+    rounding, random = float(jnp.finfo(dtype).eps) * size, np.random.default_rng(0)
+
+    def last_move(new: Array, old: Array) -> Array:
+        noise = jnp.sin(random.uniform(1, 2) * jnp.arange(1, old.size + 1)).reshape(old.shape)
+        return (new - old + rounding * noise).astype(old.dtype)
+
+    last = jax.tree.map(last_move, moved, point)
+    end = jax.lax.while_loop(
+        lambda carry: doubtful(*carry) & (carry[1] < MAX_ITERATIONS),
+        lambda carry: (linear(carry[0]), carry[1] + 1),
+        (last, jnp.int32(0)),
+    )
+    return ~doubtful(*end)
+
+
+def _coarsest(tree: Tree) -> jnp.dtype:
+    return min((leaf.dtype for leaf in jax.tree.leaves(tree)), key=lambda dtype: dtype.itemsize)
+
+
+def _iterate(update: Callable[[Tree], Tree], start: Tree, size: Array, patience: float = 1) -> tuple[Tree, Array]:
+    dtype = _coarsest(start)
 
     def advance(carry: tuple[Tree, Array, Array]) -> tuple[Tree, Array, Array]:
         point, _, count = carry
@@ -112,7 +158,7 @@ def _iterate(update: Callable[[Tree], Tree], start: Tree, size: Array, patience:
         scale = jnp.clip(largest(new), size, 100 * size)
         return new, largest(optax.tree.sub(new, point)) > patience * tolerance(dtype) * scale, count + 1
 
-    point, moving, _ = jax.lax.while_loop(
+    point, moving, count = jax.lax.while_loop(
         lambda carry: carry[1] & (carry[2] < MAX_ITERATIONS), advance, (start, jnp.array(True), jnp.int32(0))
     )
-    return jax.tree.map(lambda leaf: jnp.where(moving, jnp.nan, leaf), point)
+    return jax.tree.map(lambda leaf: jnp.where(moving, jnp.nan, leaf), point), count

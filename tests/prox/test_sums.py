@@ -124,3 +124,22 @@ def test_a_sum_that_is_not_convex_is_exact_or_refused():
 
 def test_values_add_and_sum_starts_from_nothing():
     assert sum([prox.l1(1), 2 * prox.squared_l2(1), np.float32(3) * prox.box(-5, 5)]).value([1, -2]) == 8
+
+
+def wedge(angle):
+    """Returns the half-spaces |y| ≤ angle·x. All of the negative x axis projects onto their corner, 0."""
+    return prox.halfspace(jnp.stack([-angle, 1]), 0.0) + prox.halfspace(jnp.stack([-angle, -1]), 0.0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sets_at_a_narrow_angle_give_the_projection_or_nan(dtype):
+    angles, x = dtype(10.0 ** -np.arange(0, 6.1, 0.5)), dtype([-1, 0.3])
+    found = jax.lax.map(lambda angle: wedge(angle).prox(x), angles)
+    solved = np.isfinite(found).all(axis=1)
+    assert solved[angles >= 0.03].all()
+    np.testing.assert_allclose(found[solved], 0, atol=2e-3 if dtype is np.float32 else 2e-6)
+
+
+def test_sets_at_too_narrow_an_angle_are_refused_with_the_remedy():
+    with pytest.raises(ValueError, match="polyhedron"):
+        wedge(np.float32(1e-5)).prox(np.float32([-1, 0.3]))
