@@ -505,3 +505,83 @@ def test_dual_averaging_refuses_a_rate_that_would_lead_back_to_the_start():
 def test_complex_settings_are_refused(call):
     with pytest.raises(TypeError, match="must be real"):
         call()
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adam,
+        pytest.param(lambda rate, b1: before(optax.clip(0.3), functools.partial(optax.adam, b1=b1))(rate), marks=slow),
+    ],
+)
+def test_adam_with_a_traced_b1_of_zero_reaches_the_optimum(optimizer):
+    def path(b1):
+        return descend(proximal(L1, optax.cosine_decay_schedule(0.1, 1000), lambda rate: optimizer(rate, b1)), 1000)
+
+    for found in jax.vmap(path)(jnp.array([0.0, 0.9])):
+        assert_optimal(found, LASSO)
+
+
+def after_an_estimator(links, steps):
+    """Returns the last solution, as a path of one point."""
+    method = optax.chain(rg.score_function(rg.finite_sum(lambda x, _: loss(x), [0.0]), 1), *links)
+    return rg.train(method, START, jax.random.key(0), steps, progress=False).params[None]
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        [optax.zero_nans(), proximal(L1, 0.3)],
+        [optax.MultiSteps(proximal(L1, 0.3), 4)],
+        [optax.zero_nans(), optax.MultiSteps(optax.chain(optax.zero_nans(), fista(L1, 0.3)), 2)],
+        [optax.apply_if_finite(proximal(L1, 0.3), 3)],
+    ],
+    ids=["zero_nans", "MultiSteps", "both", "apply_if_finite"],
+)
+def test_what_keeps_the_gradients_scale_may_follow_an_estimator(links):
+    assert_optimal(after_an_estimator(links, 400), LASSO)
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        [optax.zero_nans(), optax.scale(2.0), proximal(L1, 0.3)],
+        [optax.clip_by_global_norm(1.0), optax.MultiSteps(proximal(L1, 0.3), 4)],
+        [optax.MultiSteps(optax.chain(optax.clip(1.0), proximal(L1, 0.3)), 4)],
+        [optax.MultiSteps(proximal(L1, 0.3), 4, use_grad_mean=False)],
+        [optax.MultiSteps(optax.identity(), 4), proximal(L1, 0.3)],
+        [optax.trace(0.9), proximal(L1, 0.3)],
+    ],
+    ids=["scaled", "clipped outside", "clipped inside", "summed", "G at every step", "momentum"],
+)
+def test_what_changes_that_scale_is_still_refused(links):
+    with pytest.raises(ValueError, match="Put it inside"):
+        after_an_estimator(links, 1)
+
+
+@slow
+def test_reuse_accepts_and_refuses_the_same_links():
+    def trained(link):
+        method = rg.reuse(rg.finite_sum(lambda x, _: loss(x), [0.0]), 1, optax.chain(link, proximal(L1, 0.3)), steps=2)
+        return rg.train(method, START, jax.random.key(0), 100, progress=False).params[None]
+
+    assert_optimal(trained(optax.zero_nans()), LASSO)
+    with pytest.raises(ValueError, match="Put it inside"):
+        trained(optax.clip(1.0))
+
+
+def test_adam_with_an_injected_b1_of_zero_steps_in_its_metric():
+    method = proximal(L1, 0.05, lambda rate: optax.inject_hyperparams(optax.adam)(rate, b1=0.0))
+    gradient = CURVATURE * (START - CENTER)
+    moved, shrink = START - 0.05 * np.sign(gradient), np.minimum(0.5 * 0.05 / np.abs(gradient), 0.05)
+    np.testing.assert_allclose(descend(method, 1)[0][:2], (moved - np.sign(moved) * shrink)[:2], rtol=1e-5)
+
+
+@slow
+def test_a_score_may_call_proximal_itself_before_multi_steps():
+    def score(x, _):
+        inner = proximal(L1, 1.0)
+        return loss(x) + 0 * inner.update(2 * START, inner.init(START), START)[0].sum()
+
+    method = optax.chain(rg.score_function(rg.finite_sum(score, [0.0]), 1), optax.MultiSteps(proximal(L1, 0.3), 2))
+    assert_optimal(rg.train(method, START, jax.random.key(0), 200, progress=False).params[None], LASSO)

@@ -30,6 +30,11 @@ class Operation(NamedTuple):
     literals: list[Any]  # the operands that are written as numbers; None for the others
     floating: bool  # whether its result is
 
+    @property
+    def branches(self) -> list["Trace"]:
+        """Those of a `cond`. Each takes all its operands but the first."""
+        return [Trace(branch.jaxpr, None) for branch in self.params.get("branches", ())]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:

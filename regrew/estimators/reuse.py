@@ -87,10 +87,11 @@ def reuse(
             ascent, _ = base.gradient(problem, whole(point), part, FRESH if steps == minibatches == 1 else weighting)
             if anchor is not None:
                 ascent = optax.tree.sub(ascent, base.gradient(problem, params, part, weighting)[0])
-            notes = chain.Notes(drawn=1)
-            descent = notes.emit(problem.separate(base.loss_gradient(updates, ascent))[0])
-            moves, optimizer = inner.update(descent, optimizer, point, notes=notes)
-            return (optax.apply_updates(point, moves), optimizer), base.with_status(report, ascent).status  # pyright: ignore
+            descent = problem.separate(base.loss_gradient(updates, ascent))[0]
+            moves, after = chain.with_notes(
+                lambda notes: inner.update(notes.emit(descent), optimizer, point, notes=notes), optimizer, drawn=1
+            )
+            return (optax.apply_updates(point, moves), after), base.with_status(report, ascent).status  # pyright: ignore
 
         def divergence(scale: Array) -> Array:
             point = optax.apply_updates(start, _scaled(scale, jax.lax.stop_gradient(move)))

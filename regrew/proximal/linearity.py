@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 
 from regrew.core.closures import Operation, hoist
 from regrew.core.types import Tree
+
+Factors = Literal["any", "scalar", "fixed"]
 
 _NONLINEAR = object()
 _ADDITIVE = {"add", "add_any", "sub", "neg", "copy", "convert_element_type", "pvary", "reshard"}
@@ -46,19 +48,19 @@ class Flow:
         self.inputs = structure.unflatten(inputs[len(inputs) - structure.num_leaves :])
         self.outputs = jax.tree.structure(self.shapes).unflatten(outputs)
 
-    def follow(self, sources: Mapping[str, Any], *, stop: Iterable[Any] = (), uniform: bool = False) -> Dependence:
+    def follow(self, sources: Mapping[str, Any], *, stop: Iterable[Any] = (), factors: Factors = "any") -> Dependence:
         """Returns how each variable depends on some inputs.
 
         Args:
             sources: Input variables by name.
             stop: Variables to treat as constants.
-            uniform: Whether only scalar factors count as linear.
+            factors: Those that count as linear: any, only scalars, or only numbers that are not traced.
         """
         marks = {variable: name for name, variable in sources.items()}
-        return Dependence(self._trace.propagate(marks, functools.partial(_origin, uniform), set(stop)))
+        return Dependence(self._trace.propagate(marks, functools.partial(_origin, factors), set(stop)))
 
 
-def _origin(uniform: bool, operation: Operation, origins: list[Any]) -> Any:
+def _origin(factors: Factors, operation: Operation, origins: list[Any]) -> Any:
     name, sources = operation.name, {origin for origin in origins if origin is not None}
     if len(sources) > 1:
         return _NONLINEAR
@@ -67,6 +69,7 @@ def _origin(uniform: bool, operation: Operation, origins: list[Any]) -> Any:
     if (name == "mul" and None in origins) or (name == "div" and origins[1] is None):
         if operation.literals[factor := origins.index(None)] == 0:
             return None
-        if not (operation.shapes[factor] and uniform):
+        kinds = {"any": True, "scalar": not operation.shapes[factor], "fixed": operation.literals[factor] is not None}
+        if kinds[factors]:
             return sources.pop()
     return _NONLINEAR

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from regrew.core.control import anywhere
 from regrew.core.types import Array, Scalar, Tree
 from regrew.prox.leaves import Leaves, each, flatten, pick, same_step
+from regrew.prox.solvers import divide
 from regrew.prox.sums import Sum
-from regrew.proximal.optimizers import adam_field
+from regrew.proximal.optimizers import adam_field, has_fixed_decay
 
 # An optimizer's update, as a function of the gradient and the state.
 Update = Callable[[Tree, optax.OptState], tuple[Tree, optax.OptState]]
@@ -21,7 +23,7 @@ class Response(NamedTuple):
 
     Attributes:
         decay: The slope of the new average in the old one, β₁.
-        slopes: The slope of the update in the old average. A frozen leaf has this and no other field.
+        slopes: The slope of the update in the old average, or at β₁ = 0 the new. A frozen leaf has no other field.
         taken: Steps taken, t.
     """
 
@@ -32,7 +34,7 @@ class Response(NamedTuple):
     def steps(self, intake: Leaves) -> Leaves:
         """Returns S, if the average takes in (1 − β₁)·intake of a gradient, and so holds (1 − β₁ᵗ)·intake by now."""
         decay = pick(self.decay, filter(intake.__contains__, self.decay))
-        factors = each(lambda b1, t, share: share * ((b1**t - 1) / b1), decay, self.taken, intake)
+        factors = each(lambda b1, t, share: share * divide(b1**t - 1, b1, -1), decay, self.taken, intake)
         return self.slopes | each(jnp.multiply, factors, self.slopes)
 
 
@@ -65,7 +67,22 @@ def response(update: Update, gradient: Tree, state: optax.OptState) -> Response:
         return (adam_field(new, "mu"), flatten(moves)), adam_field(new, "count")
 
     _, (decays, slopes), counts = jax.jvp(raised, (0.0,), (1.0,), has_aux=True)
-    return Response(each(_scalar, decays), slopes, counts)
+    decay = each(_scalar, decays)
+    if has_fixed_decay(update, gradient, state):
+        return Response(decay, slopes, counts)
+
+    def without_memory() -> Leaves:
+        """At β₁ = 0 the old average has no effect. But the gradient's sign reaches the update only through the new."""
+        nonzero = jax.tree.map(lambda g: jnp.where(g == 0, jnp.finfo(g.dtype).tiny ** 0.5, g), gradient)
+        (ahead, new), (behind, _) = update(nonzero, state), update(optax.tree.scale(-1, nonzero), state)
+
+        def secant(b1: Array, slope: Array, ahead: Array, behind: Array, mean: Array) -> Array:
+            return jnp.where(b1 == 0, divide(ahead - behind, 2 * mean), slope).astype(slope.dtype)
+
+        return slopes | each(secant, decay, slopes, flatten(ahead), flatten(behind), adam_field(new, "mu"))
+
+    forgets = anywhere(jnp.any(jnp.array(list(decay.values())) == 0))
+    return Response(decay, jax.lax.cond(forgets, without_memory, lambda: slopes), counts)
 
 
 def intake(update: Update, gradient: Tree, state: optax.OptState, decay: Leaves) -> Leaves:

@@ -106,6 +106,13 @@ def adam_field(state: optax.OptState, name: str) -> Leaves:
     )
 
 
+def has_fixed_decay(update: Callable[..., Tree], gradient: Tree, state: optax.OptState) -> bool:
+    """Says whether Adam's β₁ is a plain number other than 0. One that is traced or scheduled may turn out to be 0."""
+    step = Flow(update, gradient, state)
+    of_mean = step.follow(adam_field(step.inputs[1], "mu"), factors="fixed")
+    return all(map(of_mean.is_linear, adam_field(step.outputs[1], "mu").values()))
+
+
 def _uses_a_copy(optimizer: Method, params: Params, step: Flow | None) -> bool:
     """Says whether the state starts with a copy of the parameters on which an update may depend."""
     start = Flow(optimizer.init, params)
@@ -128,7 +135,7 @@ def _form(step: Flow, paths: list[str]) -> Form:
     # Any other memory of gradients, such as momentum, adds to later steps what this step's slope does not show.
     floating = jax.tree.map(lambda leaf: jnp.issubdtype(leaf.dtype, jnp.floating), step.shapes[1])
     memory = itertools.compress(jax.tree.leaves(new), jax.tree.leaves(floating))
-    of_gradient = step.follow(gradient, uniform=True)
+    of_gradient = step.follow(gradient, factors="scalar")
     if of_gradient.reaches(leaf for leaf in memory if leaf not in moments):
         return Form.GENERAL
     if not mean:

@@ -74,7 +74,7 @@ def inputs(
 ) -> tuple[Tree, Params]:
     """Returns the gradient, in the dtypes of the widened parameters, and the parameters as arrays."""
     if regularizer.terms:
-        chain.require_untouched(updates, extra, name)
+        updates = chain.require_untouched(updates, extra, name)
     if params is None:
         raise ValueError(f"{name} needs the parameters: update(updates, state, params)")
     params = as_params(params)

@@ -36,13 +36,15 @@ def step(method: Method, params: Params, state: Tree, key: Key) -> tuple[Params,
 
 def reported_step(method: Method, params: Params, state: Tree, key: Key) -> tuple[Params, Tree, Report]:
     for kind, name in _DROP_STATE.items():
-        if any(reports.find(Report, wrapper._asdict()) for wrapper in reports.find(kind, state)):
+        inside = reports.find(Report, [wrapper._asdict() for wrapper in reports.find(kind, state)])
+        if any(report.counts or report.solution is None for report in inside):  # fista's holds only its point
             raise ValueError(
                 f"{name} discards the state of some steps, and an estimator's state holds its counts and "
                 "memory. Wrap only the optimizer, or use a larger batch"
             )
     update = optax.with_extra_args_support(method).update
-    updates, state = update(optax.tree.zeros_like(params), state, params, key=key, notes=chain.Notes())
+    zeros, before = optax.tree.zeros_like(params), state
+    updates, state = chain.with_notes(lambda notes: update(zeros, before, params, key=key, notes=notes), before)
     report = reports.merged(state)
     statistics = statistics_of(params) if report.statistics is None else report.statistics
     moved = with_statistics(_applied(params, updates, key), statistics)
