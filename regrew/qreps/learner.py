@@ -22,10 +22,12 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core.types import Array, Scalar, Tree
+from regrew.qreps.targets import Target
 from regrew.qreps.transitions import Transitions
 
 # A chosen η treats the errors as spread by at least this share of the rewards, so it stays finite at the end.
 _LEAST_SPREAD = 0.3
+_RARE = 0.1  # of a uniform policy's probability
 
 
 class Weights(NamedTuple):
@@ -39,10 +41,10 @@ class Weights(NamedTuple):
 class Terms(NamedTuple):
     """The networks' outputs for each row."""
 
-    arrival: Array  # r + γV(x′)
+    arrival: Array  # r + γV(x′), as the target has it
     value: Array  # V(x)
     log_ratio: Array  # log(π_θ / π₀) of the action taken
-    divergence: Array  # KL(π₀‖π_θ)
+    divergence: Array  # KL(π₀‖π_θ), plus a penalty on actions below the target's floor
     fitted: Array | None  # the model of ηΔ(x, a)
 
 
@@ -53,9 +55,9 @@ class Learner:
     Attributes:
         log_policy, value, fitted: Map weights and rows of observations to (rows, A), (rows,) and (rows, A).
         log_prior: (rows, A): log π₀.
+        absorbed: The absorbing state's weight in p₀.
         eta, alpha: None for `trust` over the spread of the Bellman errors.
         pairs: The number of (state, action) pairs, if Δ is the mean over the visits to each.
-        lookahead: The weight of the gradient through V(x′).
     """
 
     log_policy: Callable[[Tree, Tree], Array]
@@ -63,12 +65,12 @@ class Learner:
     fitted: Callable[[Tree, Tree], Array]
     data: Transitions
     log_prior: Array
-    discount: Scalar
+    target: Target
+    absorbed: Scalar
     eta: Scalar | None
     alpha: Scalar | None
     trust: float
     pairs: int | None
-    lookahead: Scalar
 
     def terms(self, weights: Weights, rows: Array | None = None) -> Terms:
         """Evaluates the networks on some rows, or on all."""
@@ -77,11 +79,15 @@ class Learner:
             data, log_prior = jax.tree.map(lambda leaf: leaf[rows], (data, log_prior))
         taken = jax.nn.one_hot(data.action, log_prior.shape[1], dtype=log_prior.dtype)
         log_ratios = self.log_policy(weights.policy, data.obs) - log_prior
+        rare = _RARE / log_prior.shape[1]
+        shortfall = jnp.sum(jax.nn.relu(jnp.log(rare) - (log_prior + log_ratios)) ** 2, axis=1)
         return Terms(
-            data.reward + self.discount * data.continuing * self.value(weights.critic, data.next_obs),
+            data.reward
+            + data.tail
+            + self.target.discount * data.continuing * self.value(weights.critic, data.next_obs),
             self.value(weights.critic, data.obs),
             jnp.sum(taken * log_ratios, axis=1),
-            -jnp.sum(jnp.exp(log_prior) * log_ratios, axis=1),
+            self.target.floor * rare * shortfall / 2 - jnp.sum(jnp.exp(log_prior) * log_ratios, axis=1),
             None if weights.tilt is None else jnp.sum(taken * self.fitted(weights.tilt, data.obs), axis=1),
         )
 
@@ -91,7 +97,7 @@ class Learner:
             return self.eta, self.alpha
         errors = jax.lax.stop_gradient(terms.arrival - terms.value)
         variance = jnp.sum(w * (errors - jnp.sum(w * errors)) ** 2)
-        variance += _LEAST_SPREAD**2 * jnp.sum(self.data.weight * self.data.reward**2)
+        variance += (_LEAST_SPREAD * jnp.sum(self.data.weight * jnp.abs(self.data.reward))) ** 2
         rate = self.trust * jax.lax.rsqrt(jnp.where(variance > 0, variance, 1))
         return rate, rate
 
@@ -110,8 +116,7 @@ class Learner:
 
     def sampler(self, tilt: Array, w: Array) -> Array:
         """Returns z, scaled so that with the absorbing state's share it has the same total as w."""
-        absorbed = self.data.absorbed(self.discount)
-        return jax.nn.softmax(jnp.append(jnp.log(w) + tilt, jnp.log(absorbed)))[:-1] * (w.sum() + absorbed)
+        return jax.nn.softmax(jnp.append(jnp.log(w) + tilt, jnp.log(self.absorbed)))[:-1] * (w.sum() + self.absorbed)
 
     def surrogate(self, terms: Terms, z: Array, w: Array, eta: Scalar, alpha: Scalar) -> Array:
         """Returns a number whose gradient is η times the error's, plus that of the fit's regression."""
@@ -122,7 +127,7 @@ class Learner:
             # Where the fit is right this adds nothing on average; where it lags, it mends z to first order.
             leaving += w * jax.lax.stop_gradient(miss)
         q = terms.value + terms.log_ratio / alpha
-        flow = self.lookahead * (z - w) * terms.arrival - leaving * q
+        flow = self.target.lookahead * (z - w) * terms.arrival - leaving * q
         return eta * jnp.sum(flow + w * terms.divergence / alpha) + regression
 
 

@@ -1,6 +1,7 @@
 """Q-REPS from sampled episodes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,12 +22,11 @@ from regrew.episodes.problem import Episodes
 from regrew.estimators.base import sampling
 from regrew.problems.base import traits_of
 from regrew.problems.lanes import Lanes
-from regrew.qreps import solvers
+from regrew.qreps import solvers, targets
 from regrew.qreps.learner import Learner, Weights
 from regrew.qreps.program import LOG_ZERO
 from regrew.qreps.transitions import collect
 
-_PLANNING_DISCOUNT = 0.99
 _SOLVERS = {"direct": solvers.direct, "game": solvers.game}
 
 
@@ -36,7 +36,7 @@ class SampledState(NamedTuple):
     Attributes:
         critic: The weights of V.
         moments: Statistics that standardize the critic's observations; None for numbered states.
-        largest_reward: The largest |r| so far, which sets the critic's unit.
+        largest_reward: The largest |r| so far, or less if such rewards are rare. It sets the critic's unit.
     """
 
     critic: Tree
@@ -62,8 +62,11 @@ def sampled(
     """Returns Q-REPS from samples, as a method over `problem.init`'s params. One step is one round.
 
     A round draws episodes, and minimizes their logistic Bellman error over Q = V + log(π_θ / π₀) / α, where
-    V is a critic and π₀ the policy that drew them. It ignores incoming updates. If the problem's discount is
-    1, it plans with 0.99, from a start spread over the states visited.
+    V is a critic and π₀ the policy that drew them. It ignores incoming updates.
+
+    By default it ends where the problem's own return is stationary, at any discount. A critic cannot see the time
+    left, so under a time limit the episode's later rewards stand in for V(x′). Where states are not numbered, they
+    take over from a quicker, short-sighted critic between about rounds 20 and 60.
 
     Args:
         problem: From `rg.episodes`, with discrete actions.
@@ -77,9 +80,14 @@ def sampled(
         inner_steps: Adam steps a round: 200 for numbered states, else 100.
         critic: A flax module from an observation to one number. None is a table or a small network.
         learning_rate: Adam's first rate on the policy: 0.05 for a table or one layer, else 0.002.
-        lookahead: The weight, from 0 to 1, of the gradient through V(x′). At 1 a round minimizes the error
-            as stated. That is the default but for the "fitted" loss, which takes 0.1: a network critic that
-            follows the whole gradient flattens the differences between actions.
+        lookahead: If given, every round uses the critic for V(x′), and this is the weight, from 0 to 1, of the
+            gradient through it. At 1 a round minimizes the error as in the paper.
+
+    Returns:
+        A method for `rg.train`.
+
+    >>> import regrew as rg
+    >>> method = sampled(rg.episodes(rg.mdp.river_swim()), batch_size=256)
     """
     if traits_of(problem).steps is None or problem.traits.sharded:
         raise TypeError(f"problem must be made by rg.episodes, and not be sharded; got {problem!r}")
@@ -99,8 +107,8 @@ def sampled(
     for name, rate in {"eta": eta, "alpha": alpha, "learning_rate": learning_rate}.items():
         if rate is not None:
             checks.positive(name, rate)
-    lookahead = (0.1 if loss == "fitted" else 1.0) if lookahead is None else lookahead
-    checks.fraction("lookahead", lookahead)
+    if lookahead is not None:
+        checks.fraction("lookahead", lookahead)
     episodes, steps = (1024, 200) if numbered else (8, 100)  # with fewer, rare states commit too soon
 
     rounds = _Rounds(
@@ -129,11 +137,13 @@ class _Rounds:
     inner_steps: int
     critic: networks.Network
     learning_rate: Scalar | None
-    lookahead: Scalar
+    lookahead: Scalar | None
 
     def start(self, params: PolicyParams) -> SampledState:
         key = jax.random.key(0)  # `init` is given none
-        data, report = zeros_of(lambda: collect(self.problem, params, key, self.lanes))
+        data, report = zeros_of(
+            lambda: collect(self.problem, params, key, self.lanes, lambda _: jnp.zeros(()), targets.RETURNS)
+        )
         obs = jax.tree.map(lambda leaf: leaf[0], data.obs)
         numbered = self.problem.env.observations is not None
         moments = None if numbered else jax.tree.map(lambda leaf: Moments.start(leaf.shape), obs)
@@ -144,19 +154,33 @@ class _Rounds:
         problem, (draw_key, fit_key, steps_key) = self.problem, jax.random.split(key, 3)
         states, actions = problem.env.observations, problem.env.actions
         assert isinstance(actions, spaces.Discrete)
-        data, report = collect(problem, params, draw_key, self.lanes)
-        moments = state.moments
+        critic, untrained = state.critic
+        duration = jnp.minimum(1 / (1 - jnp.asarray(problem.clock.discount, float)), problem.clock.longest)
+
+        def value(moments: Tree, largest: Array) -> Callable[[Tree, Tree], Array]:
+            # Between one reward and a whole return: Adam's steps must reach the second and resolve the first.
+            unit = largest * jnp.sqrt(duration)
+
+            def of_one(weights: Tree, obs: Tree) -> Array:
+                return unit * checks.scalar(
+                    "critic", self.critic.apply(weights, untrained, self._features(moments, obs))
+                )
+
+            return self._by_row(of_one)
+
+        moments, target = state.moments, self._target(state.report)
+        before = functools.partial(value(moments, state.largest_reward), critic)
+        data, report = collect(problem, params, draw_key, self.lanes, before, target)
         if states is None:
             moments = jax.tree.map(
                 lambda leaf, kept: kept.updated(leaf[:, None], data.weight[:, None], Lanes(1)),
                 data.obs,
                 moments,
             )
-        discount = jnp.where(problem.clock.discount == 1, _PLANNING_DISCOUNT, problem.clock.discount)
-        largest = jnp.maximum(state.largest_reward, jnp.max(jnp.abs(data.reward)))
-        # Between one reward and a whole return: Adam's steps must reach the second and resolve the first.
-        unit = largest / jnp.sqrt(1 - discount)
-        critic, untrained = state.critic
+        # A rare reward is not summed many times, so the unit need not exceed it, or what an episode collects.
+        peak, length = jnp.max(jnp.abs(data.reward)), report.counts["env_steps"].approximate() / self.lanes.size
+        collected = jnp.maximum(length * jnp.sum(data.weight * jnp.abs(data.reward)), peak)
+        largest = jnp.maximum(state.largest_reward, jnp.minimum(peak, collected / jnp.sqrt(duration)))
         # The new policy is fitted under the new observation statistics, or their change would move it too.
         following = params if report.statistics is None else params._replace(statistics=report.statistics)
         model = networks.pure(networks.default(states is not None, actions.n))
@@ -165,21 +189,20 @@ class _Rounds:
             _, distribution = problem.runner.policy(params, None, obs)
             return jnp.maximum(jax.vmap(distribution.log_prob)(actions.start + jnp.arange(actions.n)), LOG_ZERO)
 
-        def value(weights: Tree, obs: Tree) -> Array:
-            return unit * checks.scalar("critic", self.critic.apply(weights, untrained, self._features(moments, obs)))
-
         learner = Learner(
             log_policy=self._by_row(lambda weights, obs: log_policy(following._replace(weights=weights), obs)),
-            value=self._by_row(value),
+            value=value(moments, largest),
             fitted=self._by_row(lambda weights, obs: model.apply(weights, {}, self._features(moments, obs))),
             data=data,
             log_prior=self._by_row(log_policy)(params, data.obs),
-            discount=discount,
+            target=target,
+            # Each entry into the absorbing state is followed by γ + γ² + … steps there.
+            absorbed=jnp.sum(data.weight * (1 - data.continuing)) * problem.clock.discount * duration,
             eta=self.eta,
             alpha=self.alpha,
-            trust=0.3 if states is None else 1.5,  # a network also moves where it has no data
+            # A network also moves where it has no data. The spread of returns is mostly noise, which averages out.
+            trust=0.3 + 1.2 * target.trace**4 if states is None else 1.5,
             pairs=states.n * actions.n if states is not None and self.loss == "visits" else None,
-            lookahead=self.lookahead,
         )
         # Δ changes with π₀, so its model starts from 0 in every round.
         example = self._features(moments, jax.tree.map(lambda leaf: leaf[0], data.obs))
@@ -187,6 +210,15 @@ class _Rounds:
         end = self.solver(learner, start, self._optimizer(start), jax.random.split(steps_key, self.inner_steps))
         updates = optax.tree.zeros_like(params)._replace(weights=optax.tree.sub(end.policy, params.weights))
         return updates, SampledState((end.critic, untrained), moments, largest, report.after(state.report))
+
+    def _target(self, report: Report) -> targets.Target:
+        clock = self.problem.clock
+        if self.lookahead is not None:
+            return targets.Target(clock.discount, lookahead=self.lookahead)
+        if self.loss == "fitted":
+            return targets.fading(clock.discount, report.counts["samples"].approximate() / self.lanes.size)
+        limited = self.loss == "visits" and clock.horizon is not None
+        return targets.RETURNS if limited else targets.Target(clock.discount)
 
     def _features(self, moments: Tree, obs: Tree) -> Tree:
         if moments is None:

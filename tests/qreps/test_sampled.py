@@ -71,6 +71,44 @@ def test_a_fitted_expectation_is_not_lured_by_luck_and_respects_termination():
     np.testing.assert_array_equal(run.history["env_steps"], 256 * np.arange(1, 21))
 
 
+def annuity(horizon, total, numbered):
+    """The first action takes 1 at once, or `total` in equal parts over the other steps. The time is not observed."""
+
+    def shown(state):
+        return state if numbered else jax.nn.one_hot(state, 3)
+
+    def step(state, action, key):
+        following = jnp.where(state == 0, 1 + action, state)
+        reward = jnp.where(state == 0, 1.0 - action, (state == 2) * total / (horizon - 1))
+        return following, shown(following), reward, False
+
+    states = rg.spaces.Discrete(3) if numbered else None
+    return rg.Env(lambda key: (0, shown(0)), step, rg.spaces.Discrete(2), horizon, observations=states), shown(0)
+
+
+# Planning with 0.99 and no time limit values these annuities at 0.5 and 3.6, and so chooses wrongly in both.
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("horizon", "total", "numbered", "rounds"), [(300, 1.5, True, 10), (20, 0.7, True, 10), (20, 0.7, False, 100)]
+)
+def test_the_defaults_maximize_the_undiscounted_return_up_to_the_time_limit(horizon, total, numbered, rounds):
+    env, start = annuity(horizon, total, numbered)
+    problem = rg.episodes(env)
+    policy = problem.policy(trained(problem, qreps.sampled(problem), rounds).params, start)
+    assert jnp.exp(policy.log_prob(int(total > 1))) > 0.95
+
+
+@pytest.mark.slow
+def test_the_defaults_wait_for_a_larger_reward_at_the_end():
+    # In each of 100 periods, take 1 now or 1.5 at the end.
+    def step(state, action, key):
+        time, saved = state[0] + 1, state[1] + action
+        return (time, saved), jnp.array([time, saved]) / 100, 1 - action + 1.5 * saved * (time == 100), False
+
+    problem = rg.episodes(rg.Env(lambda key: ((0, 0), jnp.zeros(2)), step, rg.spaces.Discrete(2), 100))
+    assert trained(problem, qreps.sampled(problem), 150).history["reward"][-10:].mean() > 0.98 * 150
+
+
 @pytest.mark.slow
 def test_the_defaults_solve_cartpole():
     problem = rg.episodes("CartPole-v1", nn.Sequential([nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(2)]))
