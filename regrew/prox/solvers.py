@@ -120,7 +120,8 @@ def _settled(update: Callable[[Tree], Tree], point: list[Tree], size: Array, swe
     dtype = _coarsest(point)
     # At a smaller angle than this, two sets are one as far as rounding can tell.
     least_angle, allowed = tolerance(dtype), tolerance(dtype) ** 0.5 * size
-    moved, linear = jax.linearize(update, point)
+    # The iterates may end within rounding of a kink, whose tiny slopes look like a narrow angle. A true one persists.
+    _, linear = jax.linearize(update, optax.tree.scale(1 + tolerance(dtype) ** (1 / 3), point))
 
     def doubtful(move: list[Tree], count: Array) -> Array:
         length, shift = largest(move), largest(functools.reduce(optax.tree.add, move))
@@ -135,7 +136,7 @@ def _settled(update: Callable[[Tree], Tree], point: list[Tree], size: Array, swe
         noise = jnp.sin(random.uniform(1, 2) * jnp.arange(1, old.size + 1)).reshape(old.shape)
         return (new - old + rounding * noise).astype(old.dtype)
 
-    last = jax.tree.map(last_move, moved, point)
+    last = jax.tree.map(last_move, update(point), point)
     end = jax.lax.while_loop(
         lambda carry: doubtful(*carry) & (carry[1] < MAX_ITERATIONS),
         lambda carry: (linear(carry[0]), carry[1] + 1),

@@ -143,3 +143,13 @@ def test_sets_at_a_narrow_angle_give_the_projection_or_nan(dtype):
 def test_sets_at_too_narrow_an_angle_are_refused_with_the_remedy():
     with pytest.raises(ValueError, match="polyhedron"):
         wedge(np.float32(1e-5)).prox(np.float32([-1, 0.3]))
+
+
+@pytest.mark.slow
+def test_overlapping_groups_that_end_at_zero_are_not_taken_for_a_narrow_angle():
+    xs = np.random.default_rng(0).normal(size=(200, 4, 6)) * np.linspace(0.25, 0.6, 200)[:, None, None]
+    regularizer = prox.group_lasso(0.5, 0) + prox.group_lasso(0.5, 1)
+    single, double = (jax.lax.map(regularizer.prox, xs.astype(dtype)) for dtype in (np.float32, np.float64))
+    solved = np.isfinite(double).all(axis=(1, 2))  # just where the answer becomes 0, the sweeps run out
+    assert solved.mean() > 0.98
+    np.testing.assert_allclose(single[solved], double[solved], atol=1e-4)
