@@ -69,7 +69,7 @@ class Learner:
     absorbed: Scalar
     eta: Scalar | None
     alpha: Scalar | None
-    trust: float
+    trust: Scalar
     pairs: int | None
 
     def terms(self, weights: Weights, rows: Array | None = None) -> Terms:
