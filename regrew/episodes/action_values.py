@@ -37,7 +37,7 @@ class ActionValues(Part):
     unit: Array | None  # of continuous actions
 
     @abc.abstractmethod
-    def init(self, key: Key, observation: Tree, channels: int) -> Weights:
+    def init(self, key: Key, observation: Tree, channels: int) -> Tree:
         """The head starts at zero, so that nothing is preferred before any reward has come."""
 
     @abc.abstractmethod
@@ -45,11 +45,11 @@ class ActionValues(Part):
         """Returns what `of_policy` needs for this many states."""
 
     @abc.abstractmethod
-    def of_actions(self, weights: Weights, state: Situation, action: Array) -> tuple[Array, Array | None]:
-        """Returns Q, and for choices also what each option adds to it, (samples, options, channels)."""
+    def of_actions(self, weights: Tree, state: Situation, action: Array) -> tuple[Array, Array | None]:
+        """Returns Q, maybe after an axis of critics; and what each option adds to it, (samples, options, channels)."""
 
     @abc.abstractmethod
-    def of_policy(self, weights: Weights, state: Situation, distribution: Any, noise: Any) -> Array:
+    def of_policy(self, weights: Tree, state: Situation, distribution: Any, noise: Any) -> Array:
         """Returns an estimate of the mean of Q over the policy's actions."""
 
     def _first(self, key: Key, inputs: tuple[Tree, ...], terms: int, channels: int) -> Weights:
@@ -63,24 +63,30 @@ class ActionValues(Part):
 
 
 class OfAmounts(ActionValues):
-    """For continuous actions, which the network takes. The policy climbs its derivative."""
+    """For continuous actions, which the network takes. The policy climbs its derivative.
 
-    def init(self, key: Key, observation: Tree, channels: int) -> Weights:
-        return self._first(key, (observation, jnp.zeros(actions.outputs(self.space))), 1, channels)
+    A climber seeks out a critic's errors. So there are two critics, and the one that promises less reward counts.
+    """
+
+    def init(self, key: Key, observation: Tree, channels: int) -> list[Weights]:
+        inputs = observation, jnp.zeros(actions.outputs(self.space))
+        return [self._first(key, inputs, 1, channels) for key in jax.random.split(key)]
 
     def noise(self, key: Key, shape: tuple[int, ...]) -> Array:
         return jax.random.normal(key, (*shape, *self.space.shape))
 
-    def of_actions(self, weights: Weights, state: Situation, action: Array) -> tuple[Array, None]:
+    def of_actions(self, weights: list[Weights], state: Situation, action: Array) -> tuple[Array, None]:
         standard = ((action - self.space.centre) / self.unit).reshape(len(action), -1).astype(float)
-        return self._terms(weights, state, standard)[:, 0], None
+        # One at a time, since XLA's batched products are the slower on a CPU.
+        return jnp.stack([self._terms(own, state, standard)[:, 0] for own in weights]), None
 
-    def of_policy(self, weights: Weights, state: Situation, distribution: Any, noise: Array) -> Array:
+    def of_policy(self, weights: list[Weights], state: Situation, distribution: Any, noise: Array) -> Array:
         rounded = isinstance(distribution, distributions.RoundedNormal)  # whose rounding has no derivative
         kind = distributions.ClippedNormal if rounded else type(distribution)
-        return self.of_actions(weights, state, kind.from_noise(distribution, noise))[0]
+        first, second = self.of_actions(weights, state, kind.from_noise(distribution, noise))[0]
+        return ((first + second) / 2).at[:, 0].set(jnp.minimum(first, second)[:, 0])
 
-    def climbed(self, weights: Weights, state: Situation, distribution: Any, noise: Array, bonus: Array) -> Array:
+    def climbed(self, weights: list[Weights], state: Situation, distribution: Any, noise: Array, bonus: Array) -> Array:
         """Returns the policy's values, with a `bonus` for its spread."""
         assert self.unit is not None
         spread = jax.vmap(exploration.spread_bonus, (0, None))(distribution, self.unit)

@@ -17,7 +17,7 @@ from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Scalar, Tree
 from regrew.episodes import action_values, buffer, exploration, offsets
 from regrew.episodes import tally as tallies
-from regrew.episodes.action_values import OfAmounts, OfChoices, Situation, Weights
+from regrew.episodes.action_values import OfAmounts, OfChoices, Situation
 from regrew.episodes.problem import Episodes, Returns, episodes_in
 from regrew.episodes.rollout import Steps
 from regrew.problems import base, surrogate
@@ -64,7 +64,7 @@ class Visits(NamedTuple):
 class Batch(NamedTuple):
     lanes: Lanes
     visits: Visits
-    critic: Weights
+    critic: Tree
     observations: Tree
     scale: Array  # (channels,) from the critic's mean value to J
     bonus: Array
@@ -198,7 +198,7 @@ class Replay(Returns):
             ahead = steps.discount[:, None] * critic.of_policy(unravel(learned.target), state, later, _rows(noise))
             targets = steps.rewards / moments.unit(memory.size) + jnp.where(steps.discount[:, None] > 0, ahead, 0)
 
-            def loss(weights: Weights) -> tuple[Array, Array | None]:
+            def loss(weights: Tree) -> tuple[Array, Array | None]:
                 values, options = critic.of_actions(weights, situation(steps.observation, steps.time), steps.action)
                 return jnp.sum(shares[:, None] * (values - targets) ** 2), options
 
@@ -213,11 +213,11 @@ class Replay(Returns):
         learned, visits = jax.lax.scan(update, memory.critic, (positions, noise))
         return learned, _rows(visits)
 
-    def _first_critic(self, problem: Episodes, channels: int) -> Weights:
+    def _first_critic(self, problem: Episodes, channels: int) -> Tree:
         view = problem.runner.policy.critic_view
         return self.critic.init(jax.random.key(0), view.encode(view.blank()), channels)
 
-    def _unravel(self, problem: Episodes, memory: Memory) -> Callable[[Array], Weights]:
+    def _unravel(self, problem: Episodes, memory: Memory) -> Callable[[Array], Tree]:
         return ravel_pytree(zeros_of(lambda: self._first_critic(problem, len(memory.size))))[1]
 
     def _discount(self, problem: Episodes) -> Array:
