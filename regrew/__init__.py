@@ -2,6 +2,7 @@
 
 from regrew import constraints, distributions, extend, fex, mdp, performative, plot, prox, qreps, spaces
 from regrew.auto import auto
+from regrew.auto.study import Study
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Status
 from regrew.diagnostics import theory
@@ -12,12 +13,14 @@ from regrew.episodes.env import Env
 from regrew.episodes.problem import episodes
 from regrew.episodes.segments import segments
 from regrew.episodes.with_critic import with_critic
+from regrew.estimators.evolution import evolution
 from regrew.estimators.pacing import paced
 from regrew.estimators.page import page
 from regrew.estimators.perturbation import pathwise, zeroth_order
 from regrew.estimators.recursive import hessian_aided, srvr_pg, storm, svrpg
 from regrew.estimators.reuse import reuse
 from regrew.estimators.score_function import score_function
+from regrew.problems.black_box import black_box
 from regrew.problems.evaluation import draw, evaluate, expectation
 from regrew.problems.host import host
 from regrew.problems.sampled import Problem, conditional
@@ -38,9 +41,11 @@ __all__ = [
     "Problem",
     "Run",
     "Status",
+    "Study",
     "Sweep",
     "TrainingError",
     "auto",
+    "black_box",
     "check",
     "compare",
     "conditional",
@@ -50,6 +55,7 @@ __all__ = [
     "dual_averaging",
     "episodes",
     "evaluate",
+    "evolution",
     "expectation",
     "extend",
     "fex",

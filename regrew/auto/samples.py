@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from regrew.auto import inside
 from regrew.constraints import lagrangian
 from regrew.core import moments
 from regrew.core.types import Method, Scalar, Tree
 from regrew.episodes.with_critic import with_critic
 from regrew.estimators.adam import adam
+from regrew.estimators.evolution import evolution
 from regrew.estimators.lengths import SAMPLES, measuring
 from regrew.estimators.pacing import paced
 from regrew.estimators.page import page
@@ -27,6 +29,9 @@ from regrew.proximal import proximal
 _SAMPLES = 256  # in a batch; or steps, in a batch of segments
 _EPISODE_STEPS = 2048  # in a batch of whole episodes, if they run to their limit
 _ALL_ROWS = 4096  # a finite sum no longer than this is one batch
+_LOGGED_ROWS = 1024  # in a batch of a log, where rare rows matter
+_LOGGED_RATE = 0.1  # a faster policy saturates, and then one rare row throws it far
+_IMITATION = 300  # steps for which a policy also imitates a log's better rows
 _SHORT = 64  # episodes no longer than this are never cut
 _DIVERGENCE = 0.03  # for each decision and batch
 _RADIUS = 3 * _DIVERGENCE
@@ -37,6 +42,9 @@ _SHORT_MEMORY = 0.99  # forgets a poor start soon, but needs a trust region
 
 
 def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None) -> tuple[Method, str]:
+    if problem.traits.search:
+        choice = "CMA-ES with restarts, which scores only the points that a model of earlier scores cannot rank"
+        return evolution(problem, regularizer, limit=limit, batch_size=size), choice
     traits, steps, noun = problem.traits, 1, "samples"
     estimator = score_function if traits.score_term else zeroth_order
     if traits.segmented:
@@ -46,9 +54,14 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
         problem, steps, noun = _with_fading_bias(problem), 4, "whole episodes with a critic"
     elif traits.only_rows and traits.score_term and not traits.logged and not size and traits.rows <= _ALL_ROWS:
         size, noun, estimator = traits.rows, "rows", page  # its refreshes are exact, so its noise fades
+    elif traits.logged:
+        size, noun = size or min(traits.rows, _LOGGED_ROWS), f"rows (imitating the better ones for {_IMITATION} steps)"
+        problem = problem.replace(imitation=_fading_imitation)
     elif traits.rows is not None:
         size, noun = size or max(_SAMPLES // traits.samples_per_row, 1), "rows"
     size = size or _SAMPLES
+    if (sets := None if traits.score_term else inside.sets_of(regularizer)) is not None:
+        problem = inside.projected(problem, sets)
     batch = f"{problem.lanes(size).size} {noun}"
 
     def trusted(lengths: Tree) -> Method:
@@ -59,14 +72,18 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
         return paced(make, 1e-2 / steps, divergence=optax.constant_schedule(_DIVERGENCE), lengths=lengths)
 
     def chained(lengths: Tree) -> Method:
-        options = {} if traits.score_term else {"smoothing": functools.partial(_smoothing, lengths)}
-        build = functools.partial(estimator, **options)
-        first = build(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=build)
+        def estimating(smoothing: Any) -> Method:
+            build = estimator if traits.score_term else functools.partial(zeroth_order, smoothing=smoothing)
+            return build(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=build)
+
+        smoothing = functools.partial(_smoothing, lengths)
+        first = estimating(smoothing) if sets is None else inside.narrowing(sets, smoothing, estimating)
 
         def make(rate: Scalar) -> Method:
             return optax.chain(first, _proximal_adam(regularizer, rate, _LONG_MEMORY, lengths))
 
         most = math.inf if limit is None else 0.03  # θ must not outrun the multiplier
+        most = min(most, _LOGGED_RATE) if traits.logged else most
         return paced(make, 1e-2, most=most, lengths=lengths)
 
     if limit is None and traits.score_term and not traits.only_rows:
@@ -116,6 +133,11 @@ def _with_fading_bias(problem: Any) -> BaseProblem:
         decay=lambda count: 1 - 0.01 / (1 + count / 100),
         centre=True,
     )
+
+
+def _fading_imitation(count: Scalar) -> Scalar:
+    """An action that the policy has dropped gets no gradient from J, but does from the log-likelihood."""
+    return 10 * jax.nn.relu(1 - count / _IMITATION) ** 2
 
 
 def _smoothing(lengths: Tree, count: Scalar) -> Tree:

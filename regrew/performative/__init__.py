@@ -5,6 +5,7 @@ The library's estimators account for it, and find the *optimum*, which can be be
 """
 
 from regrew.performative.diagnostics import contraction_rate, instability, risk
+from regrew.performative.fitting import fit_shift
 from regrew.performative.gradient_methods import (
     accelerated_gradient,
     clipped_gradient,
@@ -19,6 +20,7 @@ __all__ = [
     "clipped_gradient",
     "contraction_rate",
     "dual_averaging",
+    "fit_shift",
     "instability",
     "location_scale",
     "problem",

@@ -11,7 +11,7 @@ import numpy as np
 from regrew.core import checks, labels, reading
 from regrew.core.types import Array, Key, Params, Scalar, Tree
 from regrew.problems.base import Traits
-from regrew.problems.data import Rows, aligned, as_column
+from regrew.problems.data import Rows, aligned, as_column, entries, with_entry
 from regrew.problems.sampled import Function, Problem, conditional
 
 Loss = Callable[[Params, Tree], Scalar]
@@ -54,7 +54,7 @@ def strategic(
     """
     (data,) = aligned(data=data)
     if labels.is_pandas(sensitivity):
-        features = _entries(data).get(column) if isinstance(data, dict | tuple | list) else None
+        features = entries(data).get(column)
         if features is not None and labels.is_pandas(features) and features.ndim == 2:
             sensitivity = labels.in_order_of("sensitivity", sensitivity, "the features' columns", features.columns)
         sensitivity = reading.numbers("sensitivity", sensitivity)
@@ -131,17 +131,12 @@ def _reward(loss: Loss) -> Function:
     return lambda params, z, *_row: -checks.scalar("loss", loss(params, z))
 
 
-def _entries(row: Any) -> dict[Any, Any]:
-    return row if isinstance(row, dict) else dict(enumerate(row))
-
-
 def _shifted(loss: Loss, data: Any, column: Any, shift: Callable[[Params, Array], Array]) -> Problem:
     def changed(row: Any, change: Callable[[Array], Array]) -> Tree:
         if not isinstance(row, dict | tuple | list):
             return change(row)
-        checks.one_of("column", column, list(_entries(row)))
-        entries = _entries(row) | {column: change(row[column])}
-        return entries if isinstance(row, dict) else tuple(entries.values())
+        checks.one_of("column", column, list(entries(row)))
+        return with_entry(row, column, change(row[column]))
 
     def sample(params: Params, _key: Key, row: Any) -> Tree:
         return changed(row, lambda x: shift(params, x))

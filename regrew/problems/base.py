@@ -23,13 +23,18 @@ _OPTIONS = {
 
 
 class Samples(NamedTuple):
-    """A batch as users see it. Every array has one row for each sample."""
+    """A batch as users see it. Every array has one row for each sample.
+
+    A problem that knows better than the rewards' mean and spread, as a log does, repeats in each row of `estimate` the
+    value and the standard error that `evaluate` should report.
+    """
 
     x: Tree
     log_prob: Array | None
     reward: Array
     cost: Array | None = None
     undiscounted: Array | None = None
+    estimate: Array | None = None
 
 
 class PerLane(NamedTuple):
@@ -52,6 +57,7 @@ class Traits:
         samples_per_row: The samples drawn for each row.
         only_rows: Nothing is random but the choice of rows, so a batch of all of them is exact.
         logged: The rows were drawn by another policy, and are reweighted.
+        search: Its parameters are a search distribution over the arguments of a black box.
         steps: For episodes, the steps of each that does not terminate; else None.
         time_limited: Episodes end after those steps.
         recurrent: The policy has a memory.
@@ -70,6 +76,7 @@ class Traits:
     samples_per_row: int = 1
     only_rows: bool = False
     logged: bool = False
+    search: bool = False
     steps: int | None = None
     time_limited: bool = False
     recurrent: bool = False

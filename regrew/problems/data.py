@@ -99,6 +99,17 @@ def as_column(name: str, column: Any, *, floats: bool = False) -> Array:
     return jax.device_put(np.array(list(parts.values()), dtype).T if mixed else np.array(parts[name], dtype))
 
 
+def entries(row: Any) -> dict[Any, Any]:
+    """Returns the parts of a dict, tuple or list by key or position, and none of anything else."""
+    return row if isinstance(row, dict) else dict(enumerate(row)) if isinstance(row, tuple | list) else {}
+
+
+def with_entry(row: Any, place: Any, value: Tree) -> Tree:
+    """Returns a dict, tuple or list with another value at one key or position."""
+    changed = entries(row) | {place: value}
+    return changed if isinstance(row, dict) else getattr(row, "_make", tuple)(changed.values())
+
+
 def _flatten(name: str, data: Any) -> tuple[dict[str, Any], Any]:
     found, structure = jax.tree.flatten_with_path(data, is_leaf=_is_column)
     return {name + jax.tree_util.keystr(path): column for path, column in found}, structure

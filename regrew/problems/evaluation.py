@@ -52,7 +52,8 @@ def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int) 
                 return mean, jnp.full_like(mean, jnp.inf)
             return mean, root_mean_square(values - mean, over_samples) / (lanes.size - 1) ** 0.5
 
-        return Evaluation(*moments(drawn.reward), *moments(drawn.cost), moments(drawn.undiscounted)[0])  # pyright: ignore
+        reward = moments(drawn.reward) if drawn.estimate is None else drawn.estimate[0]
+        return Evaluation(*reward, *moments(drawn.cost), moments(drawn.undiscounted)[0])  # pyright: ignore
 
     return programs.call(run, as_params(params), checks.key(key), owner=problem)
 

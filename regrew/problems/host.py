@@ -23,11 +23,25 @@ class HostScore:
 
     def of_batch(self, args: tuple[Tree, ...], real: Array | None) -> Array:
         """Scores a batch from inside compiled code, all but the samples that are not `real`."""
-        size = len(jax.tree.leaves(args)[0])
-        shape = jax.ShapeDtypeStruct((size,), jax.dtypes.canonicalize_dtype(float))
-        return call(
-            pure, self._scores, shape, jax.lax.stop_gradient(args), jnp.ones(size, bool) if real is None else real
-        )
+        shape = jax.ShapeDtypeStruct((len(jax.tree.leaves(args)[0]),), jax.dtypes.canonicalize_dtype(float))
+        return _called(self._finite_scores, shape, args, real)
+
+    def in_two_parts(self, args: tuple[Tree, ...], real: Array | None, dtype: Any) -> Array:
+        """Returns each score, which may be NaN or infinite, beside the digits that float32 loses of it."""
+        return _called(self._two_parts, jax.ShapeDtypeStruct((len(jax.tree.leaves(args)[0]), 2), dtype), args, real)
+
+    def _finite_scores(self, args: tuple[Tree, ...], real: np.ndarray) -> np.ndarray:
+        scores = self._scores(args, real)
+        if not (finite := np.isfinite(scores[real])).all():
+            raise ValueError(f"score returned {scores[real][finite.argmin()]} for row {finite.argmin()} of the batch")
+        return scores
+
+    def _two_parts(self, args: tuple[Tree, ...], real: np.ndarray) -> np.ndarray:
+        scores = self._scores(args, real)
+        with np.errstate(all="ignore"):
+            rounded = scores.astype(np.float32)
+            rounded = np.where(np.isfinite(rounded), rounded, scores)
+            return np.stack([rounded, scores - rounded], -1)
 
     def _scores(self, args: tuple[Tree, ...], real: np.ndarray) -> np.ndarray:
         """Under vmap the members' batches come together, with more leading axes."""
@@ -41,9 +55,12 @@ class HostScore:
         scores = reading.numbers("the result of score", _in_batch_order(self.function(*args), args)).astype(float)
         if scores.shape not in ((size,), (size, 1)):
             raise ValueError(f"score must return one number for each of {size} samples; got shape {scores.shape}")
-        if not (finite := np.isfinite(scores)).all():
-            raise ValueError(f"score returned {scores.flat[finite.argmin()]} for row {finite.argmin()} of the batch")
         return scores.reshape(size)
+
+
+def _called(function: Callable[..., np.ndarray], shape: Any, args: tuple[Tree, ...], real: Array | None) -> Array:
+    real = jnp.ones(shape.shape[0], bool) if real is None else real
+    return call(pure, function, shape, jax.lax.stop_gradient(args), real)
 
 
 def _in_batch_order(scores: Any, args: tuple[Tree, ...]) -> Any:
