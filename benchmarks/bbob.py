@@ -8,10 +8,9 @@ repeated, so the script can be stopped and started. Instance 1 was used for tuni
 import argparse
 import functools
 import itertools
-import json
-import pathlib
 
 import ioh
+import ledger
 import numpy as np
 
 TARGETS = 10.0 ** np.arange(1, -9, -1)
@@ -104,16 +103,13 @@ def regrew(counted):
 
 def results(solver, cases, folder):
     """Returns the evaluations to each target reached, by case, running those that the folder lacks."""
+
+    def hits(case):
+        solver(counted := Counted(*case))
+        return counted.hits
+
     path = folder / f"bbob-{solver.__name__}.jsonl"
-    lines = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
-    known = {tuple(case): hits for case, hits in lines}
-    for case in cases:
-        if case not in known:
-            solver(counted := Counted(*case))
-            known[case] = counted.hits
-            with path.open("a") as file:
-                print(json.dumps([case, counted.hits]), file=file)
-    return known
+    return {case: ledger.kept(path, case, functools.partial(hits, case)) for case in cases}
 
 
 def line(name, cases, ours, theirs):
@@ -132,11 +128,9 @@ if __name__ == "__main__":
     parser.add_argument("--instances", type=int, nargs="+", default=[2, 3, 4])
     parser.add_argument("--functions", type=int, nargs="+", default=range(1, 25))
     parser.add_argument("--peer-only", action="store_true")
-    parser.add_argument("--smoke", action="store_true", help="one run, to check that the script works")
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path(__file__).parent / "results")
+    ledger.add_arguments(parser)
     given = parser.parse_args()
-    given.out.mkdir(parents=True, exist_ok=True)
-    cases = [(f, i, d) for i, d, f in itertools.product(given.instances, given.dimensions, given.functions)]
+    cases = [(f, i, d) for d, i, f in itertools.product(given.dimensions, given.instances, given.functions)]
     cases = [(1, 1, 2)] if given.smoke else cases
     theirs = results(cma, cases, given.out)
     if not given.peer_only:

@@ -3,12 +3,14 @@
 A deployment is one model, and 1,000 fresh rows drawn under it. Both start at the stable point, and have arrived once
 their risk is within 2% of the gap between that and the optimum. The figure is the first count of deployments on a
 doubling grid at which half of the seeds have. `zeroth_order` sees each deployment's mean loss, and gets the best of a
-grid of rates, with its default smoothing and with the best of a grid of those too.
+grid of rates, with its default smoothing and with the best of a grid of those too. Each result is saved as it comes,
+so the script can be stopped and started.
 
 The credit data is Statlog German Credit (Hans Hofmann, UCI, CC BY 4.0), from the scorecardpy package.
 """
 
 import argparse
+import functools
 import importlib.metadata
 import itertools
 from collections.abc import Callable
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import ledger
 import numpy as np
 import optax
 import pandas as pd
@@ -26,6 +29,7 @@ KEY, ROWS = jax.random.key(0), 1000
 
 
 class Task(NamedTuple):
+    name: str
     loss: Callable
     deploy: Callable  # (params, key) -> rows
     risk: Callable  # exact, with G
@@ -40,7 +44,7 @@ def pricing():
         return 1 + price / 4 + jax.random.normal(key, (ROWS,))
 
     loss = lambda price, demand: price**2 / 2 - price * demand  # noqa: E731
-    return Task(loss, deploy, lambda price: price**2 / 4 - price, None, jnp.array(4 / 3), jnp.array(2.0), 1.0)
+    return Task("pricing", loss, deploy, lambda p: p**2 / 4 - p, None, jnp.array(4 / 3), jnp.array(2.0), 1.0)
 
 
 def credit():
@@ -69,7 +73,7 @@ def credit():
     true = rg.performative.strategic(loss, (features, repaid), score, movable)
     retraining = rg.performative.proximal_gradient(true, penalty, learning_rate=0.5, batch_size=1000)
     stable = rg.train(retraining, start, KEY, 2000).params
-    return Task(loss, deploy, risk, penalty, stable, solved(true, penalty, stable), 1.0)
+    return Task("credit", loss, deploy, risk, penalty, stable, solved(true, penalty, stable), 1.0)
 
 
 def solved(problem, regularizer, start):
@@ -82,18 +86,24 @@ def shortfall(task, params):
 
 
 def fitted(task, count, seed):
-    """Deploys mirrored random changes of the stable point, fits, and solves."""
+    """Deploys random changes, with a mean of 0, of the stable point, fits, and solves."""
     key = jax.random.key(seed)
     changes = task.explore * jax.random.normal(key, (count, *task.stable.shape))
     deployed = task.stable + changes - changes.mean(0)
     data = [task.deploy(params, jax.random.fold_in(key, number)) for number, params in enumerate(deployed)]
-    return solved(rg.performative.fit_shift(task.loss, deployed, data), task.regularizer, task.stable)
+    shift = rg.performative.fit_shift(task.loss, deployed, data)
+    return shortfall(task, solved(shift, task.regularizer, task.stable))
+
+
+def kept(measure, task, *settings):
+    case = task.name, measure.__name__, *settings
+    return ledger.kept(GIVEN.out / "unknown_shift.jsonl", case, functools.partial(measure, task, *settings))
 
 
 def by_fitting(task, seeds, most):
     count = task.stable.size + 1
     while count <= most:
-        median = np.median([shortfall(task, fitted(task, count, seed)) for seed in range(seeds)])
+        median = np.median([kept(fitted, task, count, seed) for seed in range(seeds)])
         print(f"  fit_shift, {count} deployments: {median:.1%} of the gap", flush=True)
         if median <= 0.02:
             return count
@@ -121,9 +131,12 @@ def by_perturbing(task, seeds, most):
         points = jnp.stack([point for end in ends for point in (path[end - 1], path[end // 2 : end].mean(0))])
         return jax.vmap(lambda params: shortfall(task, params))(points).reshape(-1, 2)
 
+    def perturbed(_task, rate, smoothing, seed, _most):
+        return shortfalls(rate, smoothing, jax.random.key(seed)).tolist()
+
     needed = {}
     for smoothing, rate in itertools.product((0.1, 0.3, 1.0), (0.03, 0.1, 0.3, 1.0)):
-        found = np.array([shortfalls(rate, smoothing, jax.random.key(seed)) for seed in range(seeds)])
+        found = np.array([kept(perturbed, task, rate, smoothing, seed, most) for seed in range(seeds)])
         medians = np.median(np.nan_to_num(found, nan=np.inf), 0).min(1)
         count = 2 ** (1 + np.argmax(medians <= 0.02)) if (medians <= 0.02).any() else np.inf
         needed[smoothing] = min(needed.get(smoothing, (np.inf, np.inf)), (count, medians[-1]))
@@ -135,10 +148,10 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=["pricing", "credit"])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--most", type=int, default=8192, help="deployments, a power of 2")
-    parser.add_argument("--smoke", action="store_true", help="tiny sizes, to check that the script runs")
-    given = parser.parse_args()
-    seeds, most = (1, 16) if given.smoke else (given.seeds, given.most)
-    for name in given.parts:
+    ledger.add_arguments(parser)
+    GIVEN = parser.parse_args()
+    seeds, most = (1, 16) if GIVEN.smoke else (GIVEN.seeds, GIVEN.most)
+    for name in GIVEN.parts:
         task = {"pricing": pricing, "credit": credit}[name]()
         print(f"{name}: the gap is {task.risk(task.stable) - task.risk(task.optimum):.5f}")
         print(f"  fit_shift needs {by_fitting(task, seeds, min(most, 400))}", flush=True)

@@ -54,7 +54,13 @@ class Batch(NamedTuple):
     lanes: Lanes
     coordinates: Array  # as drawn, before bounds and rounding
     log_prob: Array
-    outcomes: Array  # (lanes, 2 + costs): the score, what rounding took from it, and the costs
+    outcomes: Array  # (lanes, 2 + costs): the score, what rounding took from it (NaN if Python raised), the costs
+
+
+class Proposals(NamedTuple):
+    """A memory that makes `draw` score these coordinates, a row for each sample, in place of random ones."""
+
+    coordinates: Array
 
 
 class BlackBox(base.BaseProblem):
@@ -63,7 +69,6 @@ class BlackBox(base.BaseProblem):
     variables: Variables
     score: Callable[..., Any] | None = static()
     cost: Callable[..., Any] | None = static()
-    proposals: Array | None = None  # coordinates to score in place of random ones, a row for each sample
 
     @property
     def traits(self) -> base.Traits:
@@ -81,10 +86,11 @@ class BlackBox(base.BaseProblem):
         return self.variables.point(Gaussian.of(params, self.variables).mean)
 
     def start(self, params: Params, lanes: Lanes) -> Variables:
+        """The memory is where `evolution` finds the variables, through any wrappers."""
         return self.variables
 
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Batch, Tree, Report]:
-        batch = self._scored(params, key, lanes)
+        batch = self._scored(params, memory, key, lanes)
         good = jnp.isfinite(batch.outcomes).all(1)
         means = lanes.sum(jnp.where(good[:, None], batch.outcomes, 0)) / lanes.sum(good)
         cost = None if self.cost is None else _as_given(means[2:])
@@ -101,38 +107,41 @@ class BlackBox(base.BaseProblem):
         return surrogate.terms(lanes, values + surrogate.gain(ratios, advantages[None], None, weighting), ratios)
 
     def samples(self, params: Params, key: Key, lanes: Lanes) -> base.Samples:
-        _, coordinates, log_prob, outcomes = self._scored(params, key, lanes)
+        _, coordinates, log_prob, outcomes = self._scored(params, (), key, lanes)
         cost = None if self.cost is None else _as_given(outcomes[:, 2:])
         return base.Samples(jax.vmap(self.variables.point)(coordinates), log_prob, outcomes[:, 0], cost)
 
-    def _scored(self, params: Params, key: Key, lanes: Lanes) -> Batch:
+    def _scored(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> Batch:
         if self.score is None:
             raise ValueError("this black box has no score; give it one, or tell the scores to an rg.Study")
         gaussian, dtype = Gaussian.of(params, self.variables), self.variables.start.dtype
-        if self.proposals is None:
+        if isinstance(memory, Proposals):
+            coordinates = memory.coordinates[lanes.index()]
+        else:
             z = jax.vmap(lambda key: jax.random.normal(key, gaussian.mean.shape, dtype))(lanes.keys(key))
             coordinates = jax.lax.stop_gradient(gaussian.coloured(z))
-        else:
-            coordinates = self.proposals[lanes.index()]
         x, real = jax.vmap(self.variables.point)(coordinates), lanes.real() if lanes.padded else None
-        columns = [_scores(self.score, x, real, dtype), _costs(self.cost, x, real, dtype)]
-        return Batch(lanes, coordinates, gaussian.log_prob(coordinates), jnp.column_stack(columns))
+        scores, (costs, raised) = _scores(self.score, x, real, dtype), _costs(self.cost, x, real, dtype)
+        outcomes = jnp.column_stack([jnp.where(raised, jnp.nan, scores), costs])
+        return Batch(lanes, coordinates, gaussian.log_prob(coordinates), outcomes)
 
 
 def _scores(score: Callable[..., Any], x: Tree, real: Array | None, dtype: Any) -> Array:
     if isinstance(score, HostScore):
         return score.in_two_parts((x,), real, dtype)
     values = map_in_parts(lambda x: checks.precise(checks.scalar("score", score(x))), x)
-    return jnp.column_stack([values, values - values.astype(dtype)]).astype(dtype)
+    return jnp.column_stack([values, jnp.nan_to_num(values - values.astype(dtype))]).astype(dtype)
 
 
-def _costs(cost: Callable[..., Any] | None, x: Tree, real: Array | None, dtype: Any) -> Array:
+def _costs(cost: Callable[..., Any] | None, x: Tree, real: Array | None, dtype: Any) -> tuple[Array, Array | bool]:
+    """Returns a row of costs for each point, and whether Python raised."""
     size = len(jax.tree.leaves(x)[0])
     if cost is None:
-        return jnp.zeros((size, 0), dtype)
+        return jnp.zeros((size, 0), dtype), False
     if isinstance(cost, HostScore):
-        return cost.in_two_parts((x,), real, dtype)[:, :1]
-    return map_in_parts(lambda x: base.as_cost(cost(x)), x).reshape(size, -1).astype(dtype)
+        parts = cost.in_two_parts((x,), real, dtype)
+        return parts[:, :1], jnp.isnan(parts[:, 1:])
+    return map_in_parts(lambda x: base.as_cost(cost(x)), x).reshape(size, -1).astype(dtype), False
 
 
 def _as_given(costs: Array) -> Array:

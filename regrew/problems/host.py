@@ -27,7 +27,10 @@ class HostScore:
         return _called(self._finite_scores, shape, args, real)
 
     def in_two_parts(self, args: tuple[Tree, ...], real: Array | None, dtype: Any) -> Array:
-        """Returns each score, which may be NaN or infinite, beside the digits that float32 loses of it."""
+        """Returns each score, which may be NaN or infinite, beside the digits that float32 loses of it.
+
+        Those are NaN only if the function raised.
+        """
         return _called(self._two_parts, jax.ShapeDtypeStruct((len(jax.tree.leaves(args)[0]), 2), dtype), args, real)
 
     def _finite_scores(self, args: tuple[Tree, ...], real: np.ndarray) -> np.ndarray:
@@ -41,7 +44,7 @@ class HostScore:
         with np.errstate(all="ignore"):
             rounded = scores.astype(np.float32)
             rounded = np.where(np.isfinite(rounded), rounded, scores)
-            return np.stack([rounded, scores - rounded], -1)
+            return np.stack([rounded, np.nan_to_num(scores - rounded)], -1)
 
     def _scores(self, args: tuple[Tree, ...], real: np.ndarray) -> np.ndarray:
         """Under vmap the members' batches come together, with more leading axes."""

@@ -184,8 +184,8 @@ def arm_log_prob(logits, arm):
 @pytest.mark.parametrize(
     ("options", "estimate"),
     [
-        ({}, lambda w: jnp.mean(w * PAID)),
-        ({"clip": 1.5}, lambda w: jnp.mean(jnp.minimum(w, 1.5) * PAID)),
+        ({"plain": True}, lambda w: jnp.mean(w * PAID)),
+        ({"plain": True, "clip": 1.5}, lambda w: jnp.mean(jnp.minimum(w, 1.5) * PAID)),
         ({"self_normalize": True, "clip": 1.5}, lambda w: jnp.average(PAID, weights=jnp.minimum(w, 1.5))),
     ],
 )

@@ -13,6 +13,8 @@ from regrew.core import moments
 from regrew.core.types import Array
 from regrew.problems.black_box import Gaussian
 
+_MOST_PAIRED = 256  # candidates; comparing every pair of a few is faster than sorting them
+
 
 class Paths(NamedTuple):
     """Moving sums of the mean's steps, which are N(0, I) if selection is random."""
@@ -31,10 +33,18 @@ class Selection(NamedTuple):
 
 def by_rank(values: Array, size: Array) -> Selection:
     """Weighs the first `size` candidates by the logarithm of their rank; the worse half has negative weights."""
-    ranks = jnp.argsort(jnp.argsort(-values, stable=True)) + 1
+    ranks = _ranks(values)
     raw = jnp.where(ranks <= size, jnp.log((size + 1) / (2 * ranks)), 0).astype(values.dtype)
     better, worse = (part / part.sum() for part in (jnp.maximum(raw, 0), jnp.minimum(raw, 0)))
     return Selection(better, better - worse, 1 / (better**2).sum())
+
+
+def _ranks(values: Array) -> Array:
+    """Returns 1 for the largest value. Of equal ones, the earlier comes first."""
+    if len(values) > _MOST_PAIRED:
+        return jnp.argsort(jnp.argsort(-values, stable=True)) + 1
+    earlier = jnp.tri(len(values), dtype=bool)
+    return jnp.where(earlier, values >= values[:, None], values > values[:, None]).sum(1)
 
 
 def by_value(advantages: Array, size: Array) -> Selection:
@@ -66,9 +76,8 @@ def adapted(
     direction = step * jnp.sqrt(mass)
     size_path = (1 - size_rate) * paths.size + jnp.sqrt(size_rate * (2 - size_rate)) * direction
     length = jnp.linalg.norm(size_path) / (math.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n**2)))
-    steady = length < 1.4 + 2 / (
-        n + 1
-    )  # while the step size is far too small, the covariance must not grow in its place
+    # While the step size is far too small, the covariance must not grow in its place.
+    steady = length < 1.4 + 2 / (n + 1)
     shape_path = (1 - shape_rate) * paths.shape + steady * jnp.sqrt(shape_rate * (2 - shape_rate)) * direction
     damping = 1 + size_rate + 2 * jnp.maximum(0, jnp.sqrt((mass - 1) / (n + 1)) - 1)
     # Noise alone must not steer the step size, so there it only grows, and the covariance's own gradient shrinks it.

@@ -34,11 +34,14 @@ class Plan(NamedTuple):
     batch: int  # the points scored in a step
     first: int  # the first population
     largest: int
+    modelled: bool
 
 
 def normal(plan: Plan, key: Key) -> Array:
-    """Draws standard normal rows. The first few are made orthogonal, which spreads a small population evenly."""
+    """Draws standard normal rows. Where scores are costly the first few are made orthogonal, to spread them evenly."""
     z = jax.random.normal(key, (plan.largest, plan.variables.start.size), plan.variables.start.dtype)
+    if not plan.modelled:
+        return z
     count = min(plan.first, z.shape[1])
     blocks = z[: plan.first // count * count].reshape(-1, count, z.shape[1])
     q, r = jnp.linalg.qr(blocks.mT)

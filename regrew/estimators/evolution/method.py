@@ -21,13 +21,12 @@ from regrew.estimators.evolution.objective import Scored
 from regrew.estimators.evolution.restarts import Course
 from regrew.estimators.evolution.state import State
 from regrew.problems.base import BaseProblem, traits_of
-from regrew.problems.black_box import Gaussian
+from regrew.problems.black_box import Gaussian, Proposals
 from regrew.problems.lanes import Lanes
 from regrew.prox import Regularizer
 from regrew.prox.regularizer import require_regularizer
 from regrew.proximal.updates import as_updates
 
-_GROWTH = 16  # of the population, over the restarts
 _MOST_ENTRIES = 2**16  # of a population that has grown
 _MOST_FAILURES = 1000  # before the first success
 
@@ -40,6 +39,7 @@ def evolution(
     limit: Any = None,
     batch_size: int | None = None,
     model: bool = True,
+    growth: int = 16,
 ) -> Method:
     """Maximizes score(x) − G(x) of an `rg.black_box`, subject to cost(x) ≤ limit. It is a whole method.
 
@@ -50,14 +50,16 @@ def evolution(
 
     Args:
         problem: An `rg.black_box`, which may be sharded.
-        regularizer: G, or None. Its sets hold for every point scored.
+        regularizer: G, or None. Points are projected on its sets, and then clipped and rounded.
         limit: A bound on the cost, or one for each cost.
         batch_size: The points scored in each step: by default 2 to 4, or without a model a whole population.
         model: Whether to fit the model, which takes longer than a cheap score does. It needs at most 100 variables.
+        growth: The most that restarts multiply the population by. Every step has room for that, so 1 is the fastest.
 
     Returns:
         A method whose runs report the distribution centred on the best point that kept the limits, or under noise on
-        the average of its recent centres. The history gains "best", "failed", "restarts" and "noisy".
+        the average of its recent centres. The history gains "best", "failed", "restarts" and "noisy", and with
+        a limit "feasible".
 
     >>> import jax, regrew as rg
     >>> problem = rg.black_box(lambda x: -((x - 3) ** 2), 0.0)
@@ -69,21 +71,22 @@ def evolution(
         raise TypeError("evolution needs a problem made by rg.black_box")
     regularizer = regularizer and require_regularizer(regularizer)
     batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
+    growth = checks.count("growth", growth)
     if limit is not None:
         checks.require("limit", limit, lambda x: x > -np.inf, "a number, or one for each cost")
 
-    def prepared(params: Params) -> tuple[generations.Plan, Gaussian, Lanes, bool]:
+    def prepared(params: Params) -> tuple[generations.Plan, Gaussian, Lanes]:
         variables = problem.start(params, problem.lanes(1))
         gaussian, n = Gaussian.of(params, variables), variables.start.size
         usual, modelled = 4 + int(3 * math.log(n)), model and gaussian.factor is not None
         batch = batch_size or (max(usual // 4, 2) if modelled else usual)
         first = batch * -(-usual // batch)
-        largest = first * max(min(_GROWTH * usual + first - 1, _MOST_ENTRIES // n) // first, 1)
-        plan = generations.Plan(variables, regularizer, batch, first, largest)
-        return plan, gaussian, problem.lanes(batch), modelled and 2 * batch <= capacity(n)
+        largest = first * max(min(growth * usual + first - 1, _MOST_ENTRIES // n) // first, 1)
+        plan = generations.Plan(variables, regularizer, batch, first, largest, modelled and 2 * batch <= capacity(n))
+        return plan, gaussian, problem.lanes(batch)
 
     def init(params: Params) -> State:
-        plan, gaussian, lanes, modelled = prepared(params)
+        plan, gaussian, lanes = prepared(params)
         report = base.first_report(problem, params, (), lanes)
         like, zero, costs = gaussian.mean, jnp.int32(0), _costs(report, limit)
         z = generations.normal(plan, jax.random.key(params.statistics["seed"])).at[0].set(0)  # the start is scored too
@@ -91,7 +94,7 @@ def evolution(
             generations.drawn(plan, gaussian, z, jnp.int32(plan.first), costs),
             Course.fresh(like, costs),
             Noise.none(like),
-            Scored.none((capacity(like.size),), like, costs) if modelled else None,
+            Scored.none((capacity(like.size),), like, costs) if plan.modelled else None,
             zero,
             Scored.none((), like, costs),
             gaussian.std,
@@ -102,12 +105,11 @@ def evolution(
         return jax.tree.map(jnp.copy, state._replace(report=_report(report, plan, gaussian, state, params)))
 
     def advance(_: Tree, state: State, params: Params, key: Key) -> tuple[Tree, State]:
-        plan, gaussian, lanes, _ = prepared(params)
+        plan, gaussian, lanes = prepared(params)
         points = pending(state, plan.batch)
-        batch, _, report = problem.replace(proposals=points).draw(params, (), key, lanes)
-        outcomes = batch.outcomes.reshape(-1, batch.outcomes.shape[-1])[
-            : plan.batch
-        ]  # shards have an axis of their own
+        batch, _, report = problem.draw(params, Proposals(points), key, lanes)
+        outcomes = jax.lax.collapse(batch.outcomes, 0, -1)[: plan.batch]  # shards have an axis of their own
+        report = report._replace(status=jnp.isnan(outcomes[:, 1]).any() * jnp.int32(Status.HOST_ERROR))
         rest = outcomes[:, 1] - objective.penalty(regularizer, plan.variables, points)
         good = jnp.isfinite(outcomes).all(1) & jnp.isfinite(rest)
         excess = outcomes[:, :0] if limit is None else outcomes[:, 2:] - jnp.minimum(checks.floating(limit), 1e30)
@@ -138,12 +140,8 @@ def _told(state: State, new: Scored, gaussian: Gaussian) -> State:
     real = repeated & (change > 64 * jnp.finfo(change.dtype).eps * jnp.abs(best.score))  # not the order of a sum
     noise = noise._replace(seen=jnp.where(real, jnp.maximum(noise.seen, change), noise.seen))
 
-    def champion(leader: Scored, row: Scored) -> tuple[Scored, None]:
-        return select(objective.better(row, leader), row, leader), None
-
-    rivals = new._replace(score=new.score.at[0].set(jnp.where(repeated, jnp.nan, first.score)))
-    leader = jax.lax.scan(champion, course.best, rivals)[0]
-    stale = jnp.where(objective.better(leader, course.best), 0, course.stale)
+    rival = objective.best_of(new._replace(score=jnp.where(repeated & (jnp.arange(count) == 0), jnp.nan, new.score)))
+    leader, stale = select(objective.better(rival, course.best), (rival, 0), (course.best, course.stale))
     best, best_std = select(objective.better(leader, best), (leader, gaussian.std), (best, state.best_std))
     scored = jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, now.done, 0), now.scored, new)
     archive = state.archive and jax.tree.map(lambda old, new: jnp.concatenate([old[count:], new]), state.archive, new)
@@ -168,7 +166,7 @@ def _report(report: Report, plan: generations.Plan, gaussian: Gaussian, state: S
         report = report.with_metrics(feasible=found & (best.excess <= 0).all())
     hopeless = ~found & (report.counts["samples"].approximate() >= _MOST_FAILURES)
     return report._replace(
-        status=hopeless * jnp.int32(Status.NOT_FINITE),
+        status=jnp.where(hopeless, jnp.int32(Status.NOT_FINITE), report.status),
         solution=PolicyParams(plan.variables.tree(mean), plan.variables.tree(jnp.log(std))),
         statistics=params.statistics | ({} if gaussian.factor is None else {"factor": gaussian.factor}),
     )

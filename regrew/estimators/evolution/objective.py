@@ -27,10 +27,15 @@ class Scored(NamedTuple):
         zeros = jnp.zeros(shape, like.dtype)
         return Scored(zeros[..., None] + like, zeros + jnp.nan, zeros, jnp.zeros((*shape, costs), like.dtype))
 
+    @property
+    def violation(self) -> Array:
+        """The total excess over the limits; infinite where the evaluation failed."""
+        return jnp.where(jnp.isnan(self.score), jnp.inf, jnp.maximum(self.excess, 0).sum(-1))
+
     def above(self, other: "Scored") -> Array:
         return (self.score - other.score) + (self.rest - other.rest)
 
-    def row(self, index: Array | int) -> "Scored":
+    def row(self, index: Array | int | slice) -> "Scored":
         return jax.tree.map(lambda column: column[index], self)
 
 
@@ -68,9 +73,14 @@ def spread(values: Array) -> Array:
 
 def better(first: Scored, second: Scored) -> Array:
     """A point that keeps the limits beats any that does not; of two that do not, the smaller excess wins."""
-    mine, theirs = (jnp.maximum(point.excess, 0).sum(-1) for point in (first, second))
-    wins = jnp.where(mine == theirs, first.above(second) > 0, mine < theirs)
-    return jnp.isfinite(first.score) & (wins | jnp.isnan(second.score))
+    mine, theirs = first.violation, second.violation
+    return jnp.where(mine == theirs, first.above(second) > 0, mine < theirs)
+
+
+def best_of(scored: Scored) -> Scored:
+    """Returns the row than which none is `better`."""
+    violation = scored.violation
+    return scored.row(jnp.where(violation == violation.min(), _relative(scored), -jnp.inf).argmax())
 
 
 def penalty(regularizer: Regularizer | None, variables: Variables, points: Array) -> Array:
