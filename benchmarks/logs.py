@@ -5,6 +5,8 @@ reward is 1 for a right guess. Digits was used for tuning. The parts are:
 
     peers     a reward model alone (ridge, logistic) and Open Bandit Pipeline's IPWLearner; needs obp, and not regrew
     learning  a linear softmax policy under `auto`, without and with a reward model
+    penalized the same with the peers' logistic model as the reward model, and their L2 penalty
+    adam      the default estimate under plain Adam, and under `auto` with the rewards as −1/0
     coverage  95% intervals from 200 logs
 
 Each result is saved as it comes, so the script can be stopped and started.
@@ -90,17 +92,45 @@ def peers(task):
         yield f"IPWLearner, C={strength}", task.accuracy(learner.predict(test)[..., 0])
 
 
-def learning(task):
+def learned(name, task, method):
+    """Yields the accuracy of the policy's mode, and that of its samples."""
     import jax
 
     import regrew as rg
 
-    log, start = task.log(task.train, GIVEN.rows), np.zeros((task.x.shape[1], task.actions))
+    weights = rg.train(method, np.zeros((task.x.shape[1], task.actions)), jax.random.key(0), GIVEN.steps).params
+    logits = task.x[task.test] @ weights
+    yield name, task.accuracy(logits)
+    yield f"{name}, sampled", jax.nn.softmax(logits)[np.arange(len(logits)), task.y[task.test]].mean()
+
+
+def learning(task):
+    import regrew as rg
+
+    log = task.log(task.train, GIVEN.rows)
     for name, options in {"default": {}, "doubly robust": {"reward_model": linear_model.Ridge(), "action": 1}}.items():
-        weights = rg.train(rg.auto(problem(log, **options)), start, jax.random.key(0), GIVEN.steps).params
-        logits = task.x[task.test] @ weights
-        yield name, task.accuracy(logits)
-        yield f"{name}, sampled", jax.nn.softmax(logits)[np.arange(len(logits)), task.y[task.test]].mean()
+        yield from learned(name, task, rg.auto(problem(log, **options)))
+
+
+def penalized(task):
+    import regrew as rg
+
+    model = linear_model.LogisticRegression(max_iter=1000)
+    log = problem(task.log(task.train, GIVEN.rows), reward_model=model, action=1)
+    yield from learned("penalized", task, rg.auto(log, rg.prox.squared_l2(1 / GIVEN.rows)))
+
+
+def adam(task):
+    import optax
+
+    import regrew as rg
+
+    log = task.log(task.train, GIVEN.rows)
+    for rate in (0.01, 0.1):
+        yield from learned(
+            f"Adam at {rate}", task, optax.chain(rg.score_function(problem(log), 1024), optax.adam(rate))
+        )
+    yield from learned("auto, −1/0", task, rg.auto(problem((*log[:3], log[3] - 1))))
 
 
 def coverage(task):
@@ -138,15 +168,17 @@ def coverage(task):
         yield f"{name}: wider", np.mean(given & (stderr > 1.001 * found["plain"][1]))
 
 
+PARTS = {part.__name__: part for part in (peers, learning, penalized, adam, coverage)}
+
+
 def measured(part, *task):
-    run = {"peers": peers, "learning": learning, "coverage": coverage}[part]
     case = *task, GIVEN.rows, GIVEN.steps, GIVEN.logs
-    return ledger.kept(GIVEN.out / f"logs-{part}.jsonl", case, lambda: dict(run(Task(*task))))
+    return ledger.kept(GIVEN.out / f"logs-{part}.jsonl", case, lambda: dict(PARTS[part](Task(*task))))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["peers", "learning", "coverage"])
+    parser.add_argument("parts", nargs="*", default=list(PARTS))
     parser.add_argument("--data", nargs="+", default=["digits", "mnist", "cancer"])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=1000)

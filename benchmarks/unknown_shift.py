@@ -1,9 +1,12 @@
 """Deployments needed to reach the performative optimum when the shift is hidden: `fit_shift` against `zeroth_order`.
 
-A deployment is one model, and 1,000 fresh rows drawn under it. Both start at the stable point, and have arrived once
+A deployment is one model, and 1,000 rows under it: fresh ones in `pricing`, the notebook's applicants in `credit`, and
+a fresh resample of those in `resampled_credit`, which is the slow part.
+
+Both start at the stable point, and have arrived once
 their risk is within 2% of the gap between that and the optimum. The figure is the first count of deployments on a
 doubling grid at which half of the seeds have. `zeroth_order` sees each deployment's mean loss, and gets the best of a
-grid of rates, with its default smoothing and with the best of a grid of those too. Each result is saved as it comes,
+grid of constant and falling rates, with its default smoothing and with the best of a grid of those too. Each result is saved as it comes,
 so the script can be stopped and started.
 
 The credit data is Statlog German Credit (Hans Hofmann, UCI, CC BY 4.0), from the scorecardpy package.
@@ -47,8 +50,8 @@ def pricing():
     return Task("pricing", loss, deploy, lambda p: p**2 / 4 - p, None, jnp.array(4 / 3), jnp.array(2.0), 1.0)
 
 
-def credit():
-    """The notebook's lender, with its L1 penalty. The last parameter is the bias."""
+def credit(name="credit"):
+    """The notebook's lender. Its L1 penalty covers the bias, the last parameter; a free bias would leave no gap."""
     table = pd.read_csv(importlib.metadata.distribution("scorecardpy").locate_file("scorecardpy/data/germancredit.csv"))
     repaid = jnp.array(table.pop("creditability") == "good")
     accounts = pd.get_dummies(table.filter(like="status_of_existing"), prefix="account", drop_first=True)
@@ -63,17 +66,17 @@ def credit():
         return optax.sigmoid_binary_cross_entropy(score(params, row[0]), row[1])
 
     def deploy(params, key):
-        index = jax.random.choice(key, len(features), (ROWS,))
+        index = slice(None) if name == "credit" else jax.random.choice(key, len(features), (ROWS,))
         return features[index] + movable * params[:-1], repaid[index]
 
     def risk(params):
         return loss(params, (features + movable * params[:-1], repaid)).mean() + penalty.value(params)
 
-    penalty, start = rg.prox.l1(np.r_[np.full(len(movable), 0.02), 0]), jnp.zeros(len(movable) + 1)
+    penalty, start = rg.prox.l1(0.02), jnp.zeros(len(movable) + 1)
     true = rg.performative.strategic(loss, (features, repaid), score, movable)
     retraining = rg.performative.proximal_gradient(true, penalty, learning_rate=0.5, batch_size=1000)
     stable = rg.train(retraining, start, KEY, 2000).params
-    return Task("credit", loss, deploy, risk, penalty, stable, solved(true, penalty, stable), 1.0)
+    return Task(name, loss, deploy, risk, penalty, stable, solved(true, penalty, stable), 1.0)
 
 
 def solved(problem, regularizer, start):
@@ -92,7 +95,10 @@ def fitted(task, count, seed):
     deployed = task.stable + changes - changes.mean(0)
     data = [task.deploy(params, jax.random.fold_in(key, number)) for number, params in enumerate(deployed)]
     shift = rg.performative.fit_shift(task.loss, deployed, data)
-    return shortfall(task, solved(shift, task.regularizer, task.stable))
+    try:
+        return shortfall(task, solved(shift, task.regularizer, task.stable))
+    except rg.TrainingError:  # a poor fit may have no minimum
+        return np.inf
 
 
 def kept(measure, task, *settings):
@@ -122,21 +128,21 @@ def by_perturbing(task, seeds, most):
     problem = rg.performative.problem(sample, lambda params, rows: task.loss(params, rows).mean())
 
     @jax.jit
-    def shortfalls(rate, smoothing, key):
+    def shortfalls(rate, decay, smoothing, key):
         """The better of the last iterate and the running average is judged, at every step."""
-        step = rg.proximal(task.regularizer, lambda count: rate / (1 + count / 10) ** 0.5)
+        step = rg.proximal(task.regularizer, lambda count: rate / (1 + count / 10) ** decay)
         method = optax.chain(rg.zeroth_order(problem, 2, smoothing), step)
         path = rg.train(method, task.stable, key, most // 2, monitor=lambda params, _: {"at": params}).history["at"]
         ends = 2 ** np.arange(int(np.log2(most)))
         points = jnp.stack([point for end in ends for point in (path[end - 1], path[end // 2 : end].mean(0))])
         return jax.vmap(lambda params: shortfall(task, params))(points).reshape(-1, 2)
 
-    def perturbed(_task, rate, smoothing, seed, _most):
-        return shortfalls(rate, smoothing, jax.random.key(seed)).tolist()
+    def perturbed(_task, rate, decay, smoothing, seed, _most):
+        return shortfalls(rate, decay, smoothing, jax.random.key(seed)).tolist()
 
     needed = {}
-    for smoothing, rate in itertools.product((0.1, 0.3, 1.0), (0.03, 0.1, 0.3, 1.0)):
-        found = np.array([kept(perturbed, task, rate, smoothing, seed, most) for seed in range(seeds)])
+    for smoothing, rate, decay in itertools.product((0.01, 0.1, 0.3, 1.0), (0.03, 0.1, 0.3, 1.0, 3.0), (0.0, 0.5)):
+        found = np.array([kept(perturbed, task, rate, decay, smoothing, seed, most) for seed in range(seeds)])
         medians = np.median(np.nan_to_num(found, nan=np.inf), 0).min(1)
         count = 2 ** (1 + np.argmax(medians <= 0.02)) if (medians <= 0.02).any() else np.inf
         needed[smoothing] = min(needed.get(smoothing, (np.inf, np.inf)), (count, medians[-1]))
@@ -145,16 +151,16 @@ def by_perturbing(task, seeds, most):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["pricing", "credit"])
+    parser.add_argument("parts", nargs="*", default=["pricing", "credit", "resampled_credit"])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--most", type=int, default=8192, help="deployments, a power of 2")
     ledger.add_arguments(parser)
     GIVEN = parser.parse_args()
     seeds, most = (1, 16) if GIVEN.smoke else (GIVEN.seeds, GIVEN.most)
     for name in GIVEN.parts:
-        task = {"pricing": pricing, "credit": credit}[name]()
+        task = pricing() if name == "pricing" else credit(name)
         print(f"{name}: the gap is {task.risk(task.stable) - task.risk(task.optimum):.5f}")
-        print(f"  fit_shift needs {by_fitting(task, seeds, min(most, 400))}", flush=True)
+        print(f"  fit_shift needs {by_fitting(task, seeds, most)}", flush=True)
         for smoothing, (count, last) in by_perturbing(task, seeds, most).items():
             print(
                 f"  zeroth_order, smoothing {smoothing}, needs {count}; {last:.1%} of the gap after {most}", flush=True

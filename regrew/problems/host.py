@@ -83,8 +83,8 @@ def host(fn: Callable[..., Any]) -> HostScore:
     """Marks a score as plain Python: it may use NumPy, a subprocess or another framework.
 
     It is called once for each batch, with all the samples as NumPy arrays (in a conditional problem, with
-    their rows too), and returns one number for each. No sample is scored twice. A pandas series is matched by
-    its labels, which are the samples' places in the batch.
+    their rows too), and returns one number for each. No sample is scored twice, but for a black box's best point.
+    A pandas series is matched by its labels, which are the samples' places in the batch.
 
     >>> import jax, regrew as rg
     >>> problem = rg.Problem(
