@@ -3,7 +3,8 @@
 The logger is a classifier fitted to a few rows, which guesses uniformly 60% of the time (good overlap) or 2% (poor). A
 reward is 1 for a right guess. Digits was used for tuning. The parts are:
 
-    peers     a reward model alone (ridge, logistic) and Open Bandit Pipeline's IPWLearner; needs obp, and not regrew
+    peers     a reward model alone (ridge, logistic) and Open Bandit Pipeline's IPWLearner; needs obp, whose pins
+              are old, so install it with --no-deps beside torch and mypy_extensions
     learning  a linear softmax policy under `auto`, without and with a reward model
     penalized the same with the peers' logistic model as the reward model, and their L2 penalty
     adam      the default estimate under plain Adam, and under `auto` with the rewards as −1/0

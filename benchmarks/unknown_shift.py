@@ -3,11 +3,10 @@
 A deployment is one model, and 1,000 rows under it: fresh ones in `pricing`, the notebook's applicants in `credit`, and
 a fresh resample of those in `resampled_credit`, which is the slow part.
 
-Both start at the stable point, and have arrived once
-their risk is within 2% of the gap between that and the optimum. The figure is the first count of deployments on a
-doubling grid at which half of the seeds have. `zeroth_order` sees each deployment's mean loss, and gets the best of a
-grid of constant and falling rates, with its default smoothing and with the best of a grid of those too. Each result is saved as it comes,
-so the script can be stopped and started.
+Both start at the stable point, and have arrived once their risk is within 2% of the gap between that and the optimum.
+The figure is the first count of deployments on a doubling grid at which half of the seeds have. `zeroth_order` sees
+each deployment's mean loss, and gets the best of a grid of constant and falling rates, with its default smoothing and
+with the best of a grid of those too. Each result is saved as it comes, so the script can be stopped and started.
 
 The credit data is Statlog German Credit (Hans Hofmann, UCI, CC BY 4.0), from the scorecardpy package.
 """

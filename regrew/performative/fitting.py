@@ -222,8 +222,8 @@ def fit_shift(
     design = np.c_[np.ones(len(points)), (points - centre) / spread]
     if (rank := np.linalg.matrix_rank(design, rtol=1e-5)) < design.shape[1]:
         raise ValueError(
-            f"the {len(points)} deployed models vary in only {rank - 1} of {len(centre)} directions, so the shift along "
-            "the others is unknown. Deploy more, with random changes, or give features= that the data responds to"
+            f"the {len(points)} deployed models vary in only {rank - 1} of {len(centre)} directions, so the shift "
+            "along the others is unknown. Deploy more, with random changes, or give features= that the data responds to"
         )
 
     def basis(params: Params) -> Array:

@@ -227,7 +227,8 @@ def logged(
             raise ValueError(f"{name} is {columns[name][finite.argmin()]} in row {finite.argmin()}{cause}")
     rows = Rows.of(columns, "the log")
     if reward_model is not None:
-        table = reward_models.predictions(*predictions or [reward_model], columns["x"], action, columns["rewards"])
+        model = predictions[0] if predictions else reward_model
+        table = reward_models.predictions(model, columns["x"], action, columns["rewards"])
         rows = Rows(rows.columns | {"predictions": table}, rows.size)
     summary = programs.call(off_policy.Summary.of, columns["rewards"], columns["logged_log_prob"])
     options = {"policy_log_prob": log_prob, "clip": clip, "normalize": self_normalize, "plain": plain, "action": action}

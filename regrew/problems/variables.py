@@ -43,7 +43,7 @@ class Variables(Part):
         given = {"low": low, "high": high, "spread": spread, "integer": integer}
         settings = zip(*(_for_each_leaf(name, value, start) for name, value in given.items()), strict=True)
         leaves = [
-            _leaf(jax.tree_util.keystr(path), leaf, *own, dtype)
+            _leaf(jax.tree_util.keystr(path), leaf, dtype, *own)
             for (path, leaf), own in zip(found, settings, strict=True)
         ]
         if not sum(math.prod(slot.shape) for slot, _ in leaves):
@@ -119,7 +119,7 @@ def _children(node: Tree) -> tuple[list[Any], Any]:
 
 
 def _leaf(
-    path: str, start: Any, low: Any, high: Any, spread: Any, integer: Any, dtype: Any
+    path: str, start: Any, dtype: Any, low: Any, high: Any, spread: Any, integer: Any
 ) -> tuple[Slot, list[Array]]:
     """Returns a leaf's slot, and its start, spread and bounds."""
     if isinstance(start, Discrete):

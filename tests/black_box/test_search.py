@@ -33,12 +33,12 @@ def searcher():
     return scores, run
 
 
-def search(score, start=0.0, low=-5.0, high=5.0, key=KEY):
+def search(score, start=0.0, low=-5.0, high=5.0, key=KEY, ends=rg.Status.OK):
     """Returns the reported point, the history, and the 2,000 points that were scored."""
     (scores, run), seen = searcher(), []
     scores.append(lambda batch: seen.append(batch.astype(float)) or score(seen[-1]))
     point, history, status = jax.device_get(run(*(np.full(4, x, np.float32) for x in (start, low, high)), key))
-    assert status == rg.Status.OK
+    assert status == ends
     return point.astype(float), history, np.concatenate(seen)
 
 
@@ -77,6 +77,10 @@ def test_a_failed_evaluation_ranks_last(failure):
     point, history, seen = search(lambda x: np.where(x[:, 0] > 1, failure, sphere(x)), start=1.5)
     np.testing.assert_allclose(point, [1, *TARGET[1:]], atol=0.01)
     assert history["failed"].mean() == pytest.approx(np.mean(seen[:, 0] > 1))
+
+
+def test_a_score_that_always_fails_ends_the_run():
+    assert len(search(lambda x: np.nan * x[:, 0], ends=rg.Status.NOT_FINITE)[2]) == 1000
 
 
 def test_a_noisy_score_is_maximized_in_the_mean():
@@ -129,7 +133,8 @@ def test_many_variables_get_a_diagonal_covariance_under_vmap():
 
     def solve(centre):
         problem = rg.black_box(lambda x: -((weights * (x - centre)) ** 2).sum(), jnp.zeros(120))
-        assert "factor" not in (start := problem.init(KEY)).statistics
+        start = problem.init(KEY)
+        assert "factor" not in start.statistics
         return problem.point(rg.train(rg.evolution(problem, growth=1), start, KEY, 1500).params) - centre
 
     assert np.abs(jax.jit(jax.vmap(solve))(jnp.array([0.5, -2.0]))).max() < 1e-3

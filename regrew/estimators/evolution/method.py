@@ -166,7 +166,7 @@ def _report(report: Report, plan: generations.Plan, gaussian: Gaussian, state: S
         report = report.with_metrics(feasible=found & (best.excess <= 0).all())
     hopeless = ~found & (report.counts["samples"].approximate() >= _MOST_FAILURES)
     return report._replace(
-        status=jnp.where(hopeless, jnp.int32(Status.NOT_FINITE), report.status),
+        status=jnp.where(hopeless, jnp.int32(Status.NOT_FINITE), report.status),  # pyright: ignore
         solution=PolicyParams(plan.variables.tree(mean), plan.variables.tree(jnp.log(std))),
         statistics=params.statistics | ({} if gaussian.factor is None else {"factor": gaussian.factor}),
     )
