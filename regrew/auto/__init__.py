@@ -29,9 +29,9 @@ def auto(
 ) -> Method:
     """Returns a method with nothing to tune. Print it to see what it chose.
 
-    It is Adam under `proximal`, at a rate that steers itself (the history's "learning_rate"). Long episodes are
-    learned from in segments, with a critic. With a regularizer or a limit it uses whole episodes, and
-    anneals away whatever biases the gradient, so that a strength means what it says.
+    It is Adam under `proximal`, at a rate that steers itself (the history's "learning_rate"). Long episodes start with
+    `replay`, and end on whole episodes, where the stated return is stationary. With a regularizer or a limit it uses
+    whole episodes throughout, and anneals away whatever biases the gradient, so that a strength means what it says.
 
     The units of rewards and costs do not matter. Nor, outside episodes, do those of the variables: the first step
     measures how far each can move before the problem stops being linear in it, and the rate is in those lengths.
@@ -40,7 +40,14 @@ def auto(
         problem: Any problem.
         regularizer: G, or None.
         limit: A bound on the expected cost, or one for each cost.
-        batch_size: Samples, rows, episodes or lanes of segments for each step; raise it on an accelerator.
+        batch_size: Samples, rows, episodes or lanes for each step; raise it on an accelerator.
+
+    Returns:
+        A whole method, for `train`.
+
+    >>> import regrew as rg
+    >>> print(rg.auto(rg.episodes("CartPole-v1")))
+    auto: 8 lanes with replay; ...
     """
     lanes_of(problem, 1 if batch_size is None else batch_size)
     if regularizer is None and limit is None and suits_stages(problem.traits):

@@ -8,12 +8,25 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from regrew.auto import inside
+from regrew.auto.steps import (
+    CENTRED,
+    CLIP,
+    DIVERGENCE,
+    EPISODE_STEPS,
+    LONG_MEMORY,
+    RADIUS,
+    SAMPLES,
+    SHORT,
+    SHORT_MEMORY,
+    proximal_adam,
+)
 from regrew.constraints import lagrangian
-from regrew.core import moments
 from regrew.core.types import Method, Scalar, Tree
 from regrew.episodes.with_critic import with_critic
-from regrew.estimators.adam import adam
-from regrew.estimators.lengths import SAMPLES, measuring
+from regrew.estimators.evolution import evolution
+from regrew.estimators.lengths import SAMPLES as MEASURED
+from regrew.estimators.lengths import measuring
 from regrew.estimators.pacing import paced
 from regrew.estimators.page import page
 from regrew.estimators.perturbation import zeroth_order
@@ -21,52 +34,56 @@ from regrew.estimators.reuse import reuse
 from regrew.estimators.score_function import score_function
 from regrew.problems.base import BaseProblem
 from regrew.prox import Regularizer
-from regrew.prox.leaves import flatten, pick
-from regrew.proximal import proximal
 
-_SAMPLES = 256  # in a batch; or steps, in a batch of segments
-_EPISODE_STEPS = 2048  # in a batch of whole episodes, if they run to their limit
 _ALL_ROWS = 4096  # a finite sum no longer than this is one batch
-_SHORT = 64  # episodes no longer than this are never cut
-_DIVERGENCE = 0.03  # for each decision and batch
-_RADIUS = 3 * _DIVERGENCE
-_CLIP = 0.2
-_CENTRED = "; a constant that dwarfs the differences between rewards is kept out of the critic"
-_LONG_MEMORY = 0.999  # Adam's β₂
-_SHORT_MEMORY = 0.99  # forgets a poor start soon, but needs a trust region
+_LOGGED_ROWS = 1024  # in a batch of a log, where rare rows matter
+_LOGGED_RATE = 0.1  # a faster policy saturates, and then one rare row throws it far
+_IMITATION = 300  # steps for which a policy also imitates a log's better rows
 
 
 def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None) -> tuple[Method, str]:
+    if problem.traits.search:
+        choice = "CMA-ES with restarts, which scores only the points that a model of earlier scores cannot rank"
+        return evolution(problem, regularizer, limit=limit, batch_size=size), choice
     traits, steps, noun = problem.traits, 1, "samples"
     estimator = score_function if traits.score_term else zeroth_order
     if traits.segmented:
         size, steps, noun = size or traits.capacity or 8, 4, "segments"
     elif traits.steps is not None:
-        size = size or max(min(_EPISODE_STEPS // traits.steps, _SAMPLES), traits.capacity or 0, 4)
+        size = size or max(min(EPISODE_STEPS // traits.steps, SAMPLES), traits.capacity or 0, 4)
         problem, steps, noun = _with_fading_bias(problem), 4, "whole episodes with a critic"
     elif traits.only_rows and traits.score_term and not traits.logged and not size and traits.rows <= _ALL_ROWS:
         size, noun, estimator = traits.rows, "rows", page  # its refreshes are exact, so its noise fades
+    elif traits.logged:
+        size, noun = size or min(traits.rows, _LOGGED_ROWS), f"rows (imitating the better ones for {_IMITATION} steps)"
+        problem = problem.replace(imitation=_fading_imitation)
     elif traits.rows is not None:
-        size, noun = size or max(_SAMPLES // traits.samples_per_row, 1), "rows"
-    size = size or _SAMPLES
+        size, noun = size or max(SAMPLES // traits.samples_per_row, 1), "rows"
+    size = size or SAMPLES
+    if (sets := None if traits.score_term else inside.sets_of(regularizer)) is not None:
+        problem = inside.projected(problem, sets)
     batch = f"{problem.lanes(size).size} {noun}"
 
     def trusted(lengths: Tree) -> Method:
         def make(rate: Scalar) -> Method:
-            optimizer = _proximal_adam(regularizer, rate, _SHORT_MEMORY, lengths)
-            return reuse(problem, size, optimizer, steps=steps, clip=_CLIP, radius=_radius(regularizer))
+            optimizer = proximal_adam(regularizer, rate, SHORT_MEMORY, lengths)
+            return reuse(problem, size, optimizer, steps=steps, clip=CLIP, radius=_radius(regularizer))
 
-        return paced(make, 1e-2 / steps, divergence=optax.constant_schedule(_DIVERGENCE), lengths=lengths)
+        return paced(make, 1e-2 / steps, divergence=optax.constant_schedule(DIVERGENCE), lengths=lengths)
 
     def chained(lengths: Tree) -> Method:
-        options = {} if traits.score_term else {"smoothing": functools.partial(_smoothing, lengths)}
-        build = functools.partial(estimator, **options)
-        first = build(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=build)
+        def estimating(smoothing: Any) -> Method:
+            build = estimator if traits.score_term else functools.partial(zeroth_order, smoothing=smoothing)
+            return build(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=build)
+
+        smoothing = functools.partial(_smoothing, lengths)
+        first = estimating(smoothing) if sets is None else inside.narrowing(sets, smoothing, estimating)
 
         def make(rate: Scalar) -> Method:
-            return optax.chain(first, _proximal_adam(regularizer, rate, _LONG_MEMORY, lengths))
+            return optax.chain(first, proximal_adam(regularizer, rate, LONG_MEMORY, lengths))
 
         most = math.inf if limit is None else 0.03  # θ must not outrun the multiplier
+        most = min(most, _LOGGED_RATE) if traits.logged else most
         return paced(make, 1e-2, most=most, lengths=lengths)
 
     if limit is None and traits.score_term and not traits.only_rows:
@@ -79,36 +96,28 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
         make, choice = chained, f"{name} on {batch}, then proximal Adam"
     method = make(None)  # which checks the arguments now
     if traits.steps is not None:
-        return method, choice + ("" if traits.critic else _CENTRED)
+        return method, choice + ("" if traits.critic else CENTRED)
     if not (traits.score_term or traits.differentiable):  # a search would call a Python score often, and far away
         return method, choice
-    size_measured = problem.lanes(min(size, SAMPLES)).size
+    size_measured = problem.lanes(min(size, MEASURED)).size
     choice += f"; the first step measures the variables' units on {size_measured} more {noun}"
     return measuring(problem, size_measured, make), choice
-
-
-def _proximal_adam(regularizer: Regularizer | None, rate: Scalar, memory: float, lengths: Tree = None) -> Method:
-    """`proximal` lets G move an entry by about its rate, so that is given in the longest length that G covers."""
-    longest = 1.0
-    if regularizer is not None and lengths is not None:
-        longest = moments.unit(moments.largest(pick(flatten(lengths), regularizer.bind(lengths).paths)))
-    return proximal(regularizer, rate * longest, lambda _: adam(rate, memory, lengths))
 
 
 def _radius(regularizer: Regularizer | None) -> Any:
     """A shortened step would stay outside a set that it starts outside of, and could leave one that is not convex."""
     if regularizer is None:
-        return _RADIUS
+        return RADIUS
     if not regularizer.convex:
         return None
-    return lambda params: jnp.where(jnp.isfinite(regularizer.value(params)), _RADIUS, jnp.inf)
+    return lambda params: jnp.where(jnp.isfinite(regularizer.value(params)), RADIUS, jnp.inf)
 
 
 def _with_fading_bias(problem: Any) -> BaseProblem:
     """Leans on the critic and on nearby rewards at first, and less and less."""
     if problem.traits.critic:
         return problem
-    if problem.traits.steps <= _SHORT or problem.traits.recurrent:  # a critic has no memory
+    if problem.traits.steps <= SHORT or problem.traits.recurrent:  # a critic has no memory
         return with_critic(problem, centre=True)
     return with_critic(
         problem,
@@ -116,6 +125,11 @@ def _with_fading_bias(problem: Any) -> BaseProblem:
         decay=lambda count: 1 - 0.01 / (1 + count / 100),
         centre=True,
     )
+
+
+def _fading_imitation(count: Scalar) -> Scalar:
+    """An action that the policy has dropped gets no gradient from J, but does from the log-likelihood."""
+    return 10 * jax.nn.relu(1 - count / _IMITATION) ** 2
 
 
 def _smoothing(lengths: Tree, count: Scalar) -> Tree:

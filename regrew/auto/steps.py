@@ -1,0 +1,26 @@
+"""The optimizer and the trust region that `auto`'s recipes share."""
+
+from regrew.core import moments
+from regrew.core.types import Method, Scalar, Tree
+from regrew.estimators.adam import adam
+from regrew.prox import Regularizer
+from regrew.prox.leaves import flatten, pick
+from regrew.proximal import proximal
+
+SAMPLES = 256  # in a batch; or steps, in a batch of segments
+EPISODE_STEPS = 2048  # in a batch of whole episodes, if they run to their limit
+SHORT = 64  # episodes no longer than this are never cut
+DIVERGENCE = 0.03  # for each decision and batch
+RADIUS = 3 * DIVERGENCE
+CLIP = 0.2
+CENTRED = "; a constant that dwarfs the differences between rewards is kept out of the critic"
+LONG_MEMORY = 0.999  # Adam's β₂
+SHORT_MEMORY = 0.99  # forgets a poor start soon, but needs a trust region
+
+
+def proximal_adam(regularizer: Regularizer | None, rate: Scalar, memory: float, lengths: Tree = None) -> Method:
+    """`proximal` lets G move an entry by about its rate, so that is given in the longest length that G covers."""
+    longest = 1.0
+    if regularizer is not None and lengths is not None:
+        longest = moments.unit(moments.largest(pick(flatten(lengths), regularizer.bind(lengths).paths)))
+    return proximal(regularizer, rate * longest, lambda _: adam(rate, memory, lengths))
