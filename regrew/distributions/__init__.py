@@ -2,6 +2,6 @@
 
 from regrew.distributions.continuous import ClippedNormal, Normal, SquashedNormal
 from regrew.distributions.discrete import Bits, Categorical
-from regrew.distributions.sequences import Sequences
+from regrew.distributions.sequences import CausalModel, Sequences
 
-__all__ = ["Bits", "Categorical", "ClippedNormal", "Normal", "Sequences", "SquashedNormal"]
+__all__ = ["Bits", "Categorical", "CausalModel", "ClippedNormal", "Normal", "Sequences", "SquashedNormal"]

@@ -59,6 +59,8 @@ class Traits:
         segmented: A lane holds a stretch of an episode and goes on in the next batch, so batches are not independent.
         restartable: One lane can start a new episode while the others go on.
         capacity: The most lanes that can run at once, or None.
+        tokens: For a language model, the most tokens of an answer; else None.
+        learning_rate: A first rate for Adam that suits the parameters, if the problem knows one.
     """
 
     score_term: bool = True
@@ -77,6 +79,8 @@ class Traits:
     segmented: bool = False
     restartable: bool = False
     capacity: int | None = None
+    tokens: int | None = None
+    learning_rate: float | None = None
 
 
 class BaseProblem(Part):

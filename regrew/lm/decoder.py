@@ -1,0 +1,205 @@
+"""One decoder for Llama, SmolLM2, Qwen2 and Qwen3. It reads one sequence; `vmap` does the batching."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from regrew.core import devices
+from regrew.core.parts import static
+from regrew.core.types import Array, Key
+from regrew.lm.architecture import EMBEDDING, HEAD, LAYERS, Architecture
+from regrew.lm.network import Network, Weights
+
+_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+_HALF = jax.lax.DotAlgorithmPreset.BF16_BF16_F32  # holds for the derivative's products too
+
+
+class Entries(NamedTuple):
+    """Keys and values, each (layers, heads, time, size), or one layer's."""
+
+    keys: Array
+    values: Array
+
+
+class Cache(NamedTuple):
+    """The prompt's entries are apart from the answer's, so that under `vmap` its answers share them."""
+
+    prompt: Entries
+    mask: Array
+    answer: Entries
+    filled: Array
+
+
+class Decoder(Network):
+    """Activations are float32. Layers are stacked, so that one is compiled.
+
+    Attributes:
+        weights: The frozen weights. A bfloat16 matrix is held as its bits, in uint16: on a CPU, XLA would
+            convert a whole bfloat16 stack to float32 in order to slice it.
+        change: Adapters, differences from the weights, or nothing.
+        architecture: The sizes.
+        precision: Of the products with the weights.
+    """
+
+    weights: Weights
+    change: Weights
+    architecture: Architecture = static()
+    precision: Any = static()
+    packs = True
+
+    @staticmethod
+    def of(weights: Weights, architecture: Architecture) -> "Decoder":
+        return Decoder(weights, {}, architecture, _HALF if weights[EMBEDDING].dtype == jnp.uint16 else "highest")
+
+    def init(self, key: Key, lora: int | None) -> Weights:
+        if lora is None:
+            return {name: jnp.zeros_like(weight, jnp.float32) for name, weight in self.weights.items()}
+        adapters, linear = {}, sorted(name for name in self.weights if name.endswith("proj.weight"))
+        for name, own in zip(linear, jax.random.split(key, len(linear)), strict=True):
+            (layers, outputs, inputs), stem = self.weights[name].shape, name.removesuffix(".weight")
+            adapters[stem + _DOWN] = jax.random.uniform(own, (layers, lora, inputs), jnp.float32, -1, 1) * inputs**-0.5
+            adapters[stem + _UP] = jnp.zeros((layers, outputs, lora), jnp.float32)
+        return adapters
+
+    def tuned(self, params: Weights) -> Self:
+        return dataclasses.replace(self, change=params)
+
+    def learning_rate(self, lora: int | None) -> float:
+        """Adam moves every entry by about its rate, so an output moves by that times the width."""
+        return (0.02 if lora is None else 0.6 * math.sqrt(8 / lora)) / self.weights[EMBEDDING].shape[1]
+
+    def prepared(self, lora: int | None) -> Self:
+        """A small difference would be lost if its sum with the weight were rounded to bfloat16."""
+        return dataclasses.replace(self, precision=None) if lora is None and self.precision is _HALF else self
+
+    def for_sampling(self) -> Self:
+        if EMBEDDING not in self.change:
+            return self
+        return dataclasses.replace(self, weights={name: self.merged(name) for name in self.weights}, change={})
+
+    def merged(self, name: str) -> Array:
+        """Returns a weight with its change added in, in float32."""
+        weight, stem = self._weight(name).astype(jnp.float32), name.removesuffix(".weight")
+        if stem + _UP not in self.change:
+            return weight
+        return weight + jnp.matmul(self.change[stem + _UP], self.change[stem + _DOWN], precision="highest")
+
+    def prefill(self, tokens: Array, mask: Array, room: int) -> Cache:
+        visible = (jnp.tri(len(tokens), dtype=bool) & mask) | jnp.eye(len(tokens), dtype=bool)
+        layers, size = self.architecture.layers, self.architecture.head_size
+        heads = self.weights[LAYERS + "self_attn.k_proj.weight"].shape[1] // size
+
+        def empty(time: int) -> Entries:
+            return Entries(*(jnp.zeros((layers, heads, time, size), jnp.float32) for _ in range(2)))
+
+        prompt = self._layers(tokens, jnp.cumsum(mask) - 1, visible)[1] if len(tokens) else empty(0)
+        return Cache(prompt, mask, empty(room), jnp.int32(0))
+
+    def extend(self, cache: Cache, tokens: Array) -> tuple[Array, Cache]:
+        positions = cache.mask.sum() + cache.filled + jnp.arange(len(tokens))
+        hidden, new = self._layers(tokens, positions, jnp.tri(len(tokens), dtype=bool), cache)
+        answer = jax.tree.map(
+            lambda *both: jax.lax.dynamic_update_slice_in_dim(*both, cache.filled, 2), cache.answer, new
+        )
+        return self._head(hidden), cache._replace(answer=answer, filled=cache.filled + len(tokens))
+
+    def logits(self, cache: Cache, tokens: Array, positions: Array) -> Array:
+        behind = jnp.arange(len(tokens))[:, None] - jnp.arange(len(tokens))
+        visible = (behind >= 0) & (behind <= positions[:, None])
+        return self._head(self._layers(tokens, cache.mask.sum() + positions, visible, cache)[0])
+
+    def _layers(
+        self, tokens: Array, positions: Array, visible: Array, cache: Cache | None = None
+    ) -> tuple[Array, Entries]:
+        """Returns the last layer's output and the new entries. `visible[i, j]` says that token i sees token j."""
+        angles = positions[:, None].astype(jnp.float32) * jnp.array(self.architecture.frequencies, jnp.float32)
+        rotation = jnp.cos(angles), jnp.sin(angles)
+
+        def advance(x: Array, inputs: tuple[Array, Decoder, Entries | None]) -> tuple[Array, Entries]:
+            index, layer, prompt = inputs
+            earlier = []
+            if cache is not None:
+                # Indexed, since a scan over an array that is mapped would transpose all of it for every token.
+                answer = Entries(cache.answer.keys[index], cache.answer.values[index])
+                earlier = [(prompt, cache.mask), (answer, jnp.arange(answer.keys.shape[1]) < cache.filled)]
+            attended, entries = layer._attention(layer._norm("input_layernorm", x), rotation, visible, earlier)
+            x = x + attended
+            return x + layer._mlp(layer._norm("post_attention_layernorm", x)), entries
+
+        if (
+            self._activation_bytes(len(tokens), 0 if cache is None else len(cache.mask))
+            > devices.available_memory() / 4
+        ):
+            advance = jax.checkpoint(advance, prevent_cse=False)  # pyright: ignore
+        stacked = dataclasses.replace(self, weights=_of_layers(self.weights), change=_of_layers(self.change))
+        inputs = jnp.arange(self.architecture.layers), stacked, None if cache is None else cache.prompt
+        return jax.lax.scan(advance, self._weight(EMBEDDING, tokens).astype(jnp.float32), inputs)
+
+    def _attention(
+        self, x: Array, rotation: tuple[Array, Array], visible: Array, earlier: list[tuple[Any, Array]]
+    ) -> tuple[Array, Entries]:
+        size = self.architecture.head_size
+
+        def heads(letter: str) -> Array:  # (heads, time, size)
+            y = self._linear(f"self_attn.{letter}_proj", x).reshape(len(x), -1, size).swapaxes(0, 1)
+            return self._norm(f"self_attn.{letter}_norm", y) if f"self_attn.{letter}_norm.weight" in self.weights else y
+
+        new = Entries(_rotated(heads("k"), *rotation), heads("v"))
+        queries = _rotated(heads("q"), *rotation).reshape(len(new.keys), -1, len(x), size) * size**-0.5
+        sources = [(entries, seen) for entries, seen in (*earlier, (new, visible)) if seen.size]
+        scores = [jnp.where(seen, self._dot("hgtd,hsd->hgts", queries, e.keys), -jnp.inf) for e, seen in sources]
+        # One softmax over all the sources, without joining them, which would copy a prompt for each answer.
+        top = jax.lax.stop_gradient(jnp.stack([score.max(-1, keepdims=True) for score in scores]).max(0))
+        shares = [jnp.exp(score - top) for score in scores]
+        mixed = sum(self._dot("hgts,hsd->hgtd", share, e.values) for share, (e, _) in zip(shares, sources, strict=True))
+        mixed = jnp.divide(mixed, sum(share.sum(-1, keepdims=True) for share in shares))
+        return self._linear("self_attn.o_proj", mixed.transpose(2, 0, 1, 3).reshape(len(x), -1)), new
+
+    def _mlp(self, x: Array) -> Array:
+        gated = jax.nn.silu(self._linear("mlp.gate_proj", x)) * self._linear("mlp.up_proj", x)
+        return self._linear("mlp.down_proj", gated)
+
+    def _head(self, x: Array) -> Array:
+        return self._product(self._norm("norm", x), HEAD if HEAD in self.weights else EMBEDDING)
+
+    def _norm(self, name: str, x: Array) -> Array:
+        scale = jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.architecture.epsilon)
+        return x * scale * self._weight(f"{name}.weight")
+
+    def _linear(self, name: str, x: Array) -> Array:
+        y = self._product(x, f"{name}.weight")
+        if name + _UP in self.change:
+            y += self._dot("tr,or->to", self._dot("ti,ri->tr", x, self.change[name + _DOWN]), self.change[name + _UP])
+        return y + self._weight(f"{name}.bias") if f"{name}.bias" in self.weights else y
+
+    def _product(self, x: Array, name: str) -> Array:
+        dimensions = ((1,), (1,)), ((), ())
+        return jax.lax.dot_general(
+            x, self._weight(name), dimensions, self.precision, preferred_element_type=jnp.float32
+        )
+
+    def _dot(self, formula: str, first: Array, second: Array) -> Array:
+        return jnp.einsum(formula, first, second, precision=None if self.precision is _HALF else self.precision)
+
+    def _weight(self, name: str, rows: Any = ...) -> Array:
+        weight = self.weights[name][rows]
+        weight = weight.view(jnp.bfloat16) if weight.dtype == jnp.uint16 else weight
+        return weight + self.change[name][rows] if name in self.change else weight
+
+    def _activation_bytes(self, tokens: int, earlier: int) -> int:
+        """Returns about what a derivative keeps for these tokens, unless it recomputes each layer."""
+        layers, inner, width = self.weights[LAYERS + "mlp.up_proj.weight"].shape
+        heads = self.weights[LAYERS + "self_attn.q_proj.weight"].shape[1] // self.architecture.head_size
+        return 4 * layers * tokens * (6 * inner + 10 * width + 2 * heads * (tokens + earlier))
+
+
+def _of_layers(weights: Weights) -> Weights:
+    return {name.removeprefix(LAYERS): weight for name, weight in weights.items() if name.startswith(LAYERS)}
+
+
+def _rotated(x: Array, cos: Array, sin: Array) -> Array:
+    first, second = jnp.split(x, 2, -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
