@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from regrew.core import devices
 from regrew.core.parts import static
@@ -14,7 +15,7 @@ from regrew.lm.architecture import EMBEDDING, HEAD, LAYERS, Architecture
 from regrew.lm.network import Network, Weights
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
-_HALF = jax.lax.DotAlgorithmPreset.BF16_BF16_F32  # holds for the derivative's products too
+_KEPT = "linear"  # what a gradient keeps of a layer; the cheap rest is recomputed
 
 
 class Entries(NamedTuple):
@@ -41,18 +42,20 @@ class Decoder(Network):
             convert a whole bfloat16 stack to float32 in order to slice it.
         change: Adapters, differences from the weights, or nothing.
         architecture: The sizes.
-        precision: Of the products with the weights.
+        half: Products with the weights take bfloat16 factors.
+        reverse: It is about to be differentiated in reverse mode.
     """
 
     weights: Weights
     change: Weights
     architecture: Architecture = static()
-    precision: Any = static()
+    half: bool = static()
+    reverse: bool = static(default=False)
     packs = True
 
     @staticmethod
     def of(weights: Weights, architecture: Architecture) -> "Decoder":
-        return Decoder(weights, {}, architecture, _HALF if weights[EMBEDDING].dtype == jnp.uint16 else "highest")
+        return Decoder(weights, {}, architecture, weights[EMBEDDING].dtype == jnp.uint16)
 
     def init(self, key: Key, lora: int | None) -> Weights:
         if lora is None:
@@ -73,7 +76,10 @@ class Decoder(Network):
 
     def prepared(self, lora: int | None) -> Self:
         """A small difference would be lost if its sum with the weight were rounded to bfloat16."""
-        return dataclasses.replace(self, precision=None) if lora is None and self.precision is _HALF else self
+        return dataclasses.replace(self, half=False) if lora is None else self
+
+    def for_gradient(self) -> Self:
+        return dataclasses.replace(self, reverse=True)
 
     def for_sampling(self) -> Self:
         if EMBEDDING not in self.change:
@@ -129,11 +135,10 @@ class Decoder(Network):
             x = x + attended
             return x + layer._mlp(layer._norm("post_attention_layernorm", x)), entries
 
-        if (
-            self._activation_bytes(len(tokens), 0 if cache is None else len(cache.mask))
-            > devices.available_memory() / 4
-        ):
-            advance = jax.checkpoint(advance, prevent_cse=False)  # pyright: ignore
+        if self.reverse:
+            fits = self._activation_bytes(len(tokens)) < devices.available_memory() / 8
+            policy = jax.checkpoint_policies.save_only_these_names(*[_KEPT] * fits)
+            advance = jax.checkpoint(advance, prevent_cse=False, policy=policy)  # pyright: ignore
         stacked = dataclasses.replace(self, weights=_of_layers(self.weights), change=_of_layers(self.change))
         inputs = jnp.arange(self.architecture.layers), stacked, None if cache is None else cache.prompt
         return jax.lax.scan(advance, self._weight(EMBEDDING, tokens).astype(jnp.float32), inputs)
@@ -173,27 +178,43 @@ class Decoder(Network):
         y = self._product(x, f"{name}.weight")
         if name + _UP in self.change:
             y += self._dot("tr,or->to", self._dot("ti,ri->tr", x, self.change[name + _DOWN]), self.change[name + _UP])
-        return y + self._weight(f"{name}.bias") if f"{name}.bias" in self.weights else y
+        return checkpoint_name(y + self._weight(f"{name}.bias") if f"{name}.bias" in self.weights else y, _KEPT)
 
     def _product(self, x: Array, name: str) -> Array:
-        dimensions = ((1,), (1,)), ((), ())
-        return jax.lax.dot_general(
-            x, self._weight(name), dimensions, self.precision, preferred_element_type=jnp.float32
-        )
+        if not self.half:
+            return self._dot("ti,oi->to", x, self._weight(name))
+        return (_half_product if self.reverse else _half_dot)(x, self._weight(name))
 
     def _dot(self, formula: str, first: Array, second: Array) -> Array:
-        return jnp.einsum(formula, first, second, precision=None if self.precision is _HALF else self.precision)
+        """An accelerator's default keeps three digits of each factor, which is all that bfloat16 weights have."""
+        rough = any(weight.dtype == jnp.uint16 for weight in self.weights.values())
+        return jnp.einsum(formula, first, second, precision=None if rough else "highest")
 
     def _weight(self, name: str, rows: Any = ...) -> Array:
         weight = self.weights[name][rows]
         weight = weight.view(jnp.bfloat16) if weight.dtype == jnp.uint16 else weight
         return weight + self.change[name][rows] if name in self.change else weight
 
-    def _activation_bytes(self, tokens: int, earlier: int) -> int:
-        """Returns about what a derivative keeps for these tokens, unless it recomputes each layer."""
+    def _activation_bytes(self, tokens: int) -> int:
+        """Returns about what a gradient keeps for these tokens, unless it recomputes each layer whole."""
         layers, inner, width = self.weights[LAYERS + "mlp.up_proj.weight"].shape
-        heads = self.weights[LAYERS + "self_attn.q_proj.weight"].shape[1] // self.architecture.head_size
-        return 4 * layers * tokens * (6 * inner + 10 * width + 2 * heads * (tokens + earlier))
+        return 4 * layers * tokens * (2 * inner + 4 * width)
+
+
+def _half_dot(x: Array, weight: Array, axis: int = 1) -> Array:
+    dimensions = ((1,), (axis,)), ((), ())
+    return jax.lax.dot_general(x.astype(weight.dtype), weight, dimensions, preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def _half_product(x: Array, frozen: Array) -> Array:
+    """`_half_dot`, whose gradient takes bfloat16 factors too. JAX's own would convert the weight to float32."""
+    return _half_dot(x, frozen)
+
+
+_half_product.defvjp(
+    lambda x, frozen: (_half_dot(x, frozen), frozen), lambda frozen, slope: (_half_dot(slope, frozen, 0), None)
+)
 
 
 def _of_layers(weights: Weights) -> Weights:

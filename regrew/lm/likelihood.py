@@ -110,7 +110,7 @@ def _forward(temperature: float, network: Network, params: Weights, texts: Texts
 
 
 def _backward(temperature: float, kept: tuple[Network, Weights, Texts], slopes: Array) -> tuple[None, Weights, None]:
-    network, params, texts = kept
+    network, params, texts = kept[0].for_gradient(), *kept[1:]
 
     def visit(index: Array, texts: Texts, total: Weights) -> Weights:
         def read_prompt(params: Weights) -> tuple[list[Array], Tree]:

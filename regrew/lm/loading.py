@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import os
 import pathlib
@@ -38,7 +39,7 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, mesh: Mes
 
     >>> model = load("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
     """
-    transformers = checks.optional("transformers", "lm")
+    transformers = _transformers()
     if dtype is not None:
         checks.one_of("dtype", dtype := jnp.dtype(dtype).name, ("bfloat16", "float32"))
     if mesh is not None and not isinstance(mesh, Mesh):
@@ -53,6 +54,16 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, mesh: Mes
     end = [token for token in dict.fromkeys(sum(map(end_tokens, ends), ())) if token < config.vocab_size]
     source = Source(name, folder, config, generation)
     return Model(network, tokenizer, end=end, context=config.max_position_embeddings, source=source)
+
+
+def _transformers() -> Any:
+    """Imports it without its notice that models need PyTorch, which is not true of these."""
+    logger = logging.getLogger("transformers")
+    logger.addFilter(relevant := lambda record: "PyTorch was not found" not in record.getMessage())
+    try:
+        return checks.optional("transformers", "lm")
+    finally:
+        logger.removeFilter(relevant)
 
 
 def _located(name_or_folder: str | os.PathLike[str]) -> tuple[str, pathlib.Path]:

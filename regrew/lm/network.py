@@ -44,6 +44,10 @@ class Network(CausalModel):
         """Returns the same model in the form that is cheapest to run many times, with no derivative."""
         return self
 
+    def for_gradient(self) -> Self:
+        """Returns the same model in the form that is cheapest to differentiate in reverse mode."""
+        return self
+
     def logits(self, cache: Tree, tokens: Array, positions: Array) -> Array:
         """`extend` for answers to one prompt that lie end to end. The `positions` start from 0 in each."""
         return self.extend(cache, tokens)[0]
