@@ -1,6 +1,6 @@
 """Maximize E[R] − G in JAX: problems, regularizers, methods as optax transforms, and one loop."""
 
-from regrew import constraints, distributions, extend, fex, mdp, performative, plot, prox, qreps, spaces
+from regrew import constraints, distributions, extend, fex, lm, mdp, performative, plot, prox, qreps, spaces
 from regrew.auto import auto
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Status
@@ -57,6 +57,7 @@ __all__ = [
     "fista",
     "hessian_aided",
     "host",
+    "lm",
     "load",
     "load_run",
     "logged",

@@ -5,6 +5,7 @@ from typing import Any
 import optax
 
 from regrew.auto.episodes import in_segments, suits_segments
+from regrew.auto.language import on_answers
 from regrew.auto.samples import on_whole_samples
 from regrew.core.types import Method
 from regrew.problems.base import BaseProblem, lanes_of
@@ -43,7 +44,9 @@ def auto(
         batch_size: Samples, rows, episodes or lanes of segments for each step; raise it on an accelerator.
     """
     lanes_of(problem, 1 if batch_size is None else batch_size)
-    if regularizer is None and limit is None and suits_segments(problem.traits):
+    if problem.traits.tokens is not None:
+        method, choice = on_answers(problem, regularizer, limit, batch_size)
+    elif regularizer is None and limit is None and suits_segments(problem.traits):
         method, choice = in_segments(problem, batch_size)
     else:
         method, choice = on_whole_samples(problem, regularizer, limit, batch_size)
