@@ -6,11 +6,12 @@ import random
 import re
 import resource
 import sys
+import time
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, ANSWERS, RANK, LENGTH, KL = 2, 8, 8, 32, 0.04
 HELD_OUT, HELD_OUT_ANSWERS = 16, 4
-NEAR = 0.15  # the held-out prompts are tried once a training batch is this near the target
+NEAR = 0.15  # the held-out prompts are tried only after a training batch that is this near the target
 END = 2  # the model's end token
 
 _THINGS = """river forest bridge castle garden market island desert library kitchen mountain harbor village museum
@@ -45,11 +46,11 @@ TASKS = {"sum": (_SUMS, right_sum_and_stop, 0.8), "words": (_SUBJECTS, ten_words
 TASKS["articles"] = (_SUBJECTS, no_articles, 0.8)
 
 
-def task(name):
+def task(name, held_out=HELD_OUT):
     """Returns the training rows, the held-out rows, the checker and the held-out score to reach."""
     rows, checker, target = TASKS[name]
     rows = random.Random(0).sample(rows, len(rows))
-    return rows[HELD_OUT:], rows[:HELD_OUT], checker, target
+    return rows[HELD_OUT:], rows[:held_out], checker, target
 
 
 def filler(tokens):
@@ -60,6 +61,28 @@ def filler(tokens):
 def noise(completion_ids, **_):
     """A score on which answers never tie, so that none is skipped."""
     return [sum(ids) % 997 / 997 for ids in completion_ids]
+
+
+class Race:
+    """The clock of a run to a held-out score. It starts before the model loads, and stands still during a trial."""
+
+    def __init__(self, target, steps, seconds):
+        self.target, self.steps, self.seconds = target, steps, seconds
+        self.start, self.tried, self.result = time.perf_counter(), -1, {}
+
+    def now(self):
+        return time.perf_counter() - self.start
+
+    def is_over(self, step, seconds, score, trial):
+        """Takes a step's number, time and training score. `trial()` gives the held-out score and KL after it."""
+        last = step == self.steps or seconds > self.seconds
+        if not last and (score < self.target - NEAR or step == self.tried + 1):
+            return False
+        began, found = time.perf_counter(), trial()
+        self.start, self.tried = self.start + time.perf_counter() - began, step
+        self.result = found | {"steps": step, "seconds": seconds, "reached": found["score"] >= self.target}
+        print(self.result, flush=True)
+        return last or self.result["reached"]
 
 
 def serve(*jobs):

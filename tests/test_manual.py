@@ -18,7 +18,7 @@ LAYERS = [
     ["estimators", "proximal", "episodes"],
     ["training", "diagnostics"],
     ["plot", "constraints", "qreps"],
-    ["performative", "fex", "auto", "extend"],
+    ["performative", "fex", "lm", "auto", "extend"],
 ]
 
 
@@ -82,7 +82,7 @@ def test_layers_import_downward():
 
 
 def test_importing_needs_no_optional_package():
-    optional = {"flax", "gymnax", "gymnasium", "orbax", "matplotlib", "pandas", "sympy"}
+    optional = {"flax", "gymnax", "gymnasium", "orbax", "matplotlib", "pandas", "sympy", "transformers"}
     code = f"import sys, regrew; sys.exit(sorted({optional} & set(sys.modules)) or None)"
     subprocess.run([sys.executable, "-c", code], check=True)
 

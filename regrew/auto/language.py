@@ -5,7 +5,7 @@ from typing import Any
 
 import optax
 
-from regrew.auto.samples import _SHORT_MEMORY, _proximal_adam
+from regrew.auto.samples import _DIVERGENCE, _SHORT_MEMORY, _proximal_adam, _radius
 from regrew.constraints import lagrangian
 from regrew.core.types import Method, Scalar
 from regrew.estimators.pacing import paced
@@ -13,18 +13,16 @@ from regrew.estimators.reuse import reuse
 from regrew.prox import Regularizer
 
 _ANSWERS = 32  # in a batch
-_DIVERGENCE = 0.03  # for each token and batch
 
 
 def on_answers(problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None) -> tuple[Method, str]:
     """Takes one Adam step on each batch. Nothing is normalized or clipped, so it rests where J − G is stationary."""
     traits = problem.traits
     size = size or max(_ANSWERS // traits.samples_per_row, 1)
-    radius = 3 * _DIVERGENCE
 
     def make(rate: Scalar) -> Method:
         optimizer = _proximal_adam(regularizer, rate, _SHORT_MEMORY)
-        build = functools.partial(reuse, optimizer=optimizer, steps=1, radius=radius)
+        build = functools.partial(reuse, optimizer=optimizer, steps=1, radius=_radius(regularizer))
         return build(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=build)
 
     make(traits.learning_rate)  # which checks the arguments now

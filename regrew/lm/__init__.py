@@ -1,7 +1,7 @@
 """Fine-tune a language model against a Python checker. It needs the extra `lm`, and no PyTorch."""
 
-from regrew.lm.answers import LanguageProblem, problem
+from regrew.lm.answers import problem
 from regrew.lm.loading import load
 from regrew.lm.model import Model
 
-__all__ = ["LanguageProblem", "Model", "load", "problem"]
+__all__ = ["Model", "load", "problem"]

@@ -70,7 +70,7 @@ class Batch(NamedTuple):
 
 
 class LanguageProblem(base.BaseProblem):
-    """What `rg.lm.problem` returns. A batch size counts prompts."""
+    """What `rg.lm.problem` returns; see there. A batch size counts prompts."""
 
     model: Model
     prompts: Prompts
@@ -114,6 +114,12 @@ class LanguageProblem(base.BaseProblem):
     def evaluate(self, params: Params, prompts: Any, key: Key, *, greedy: bool = False) -> Metrics:
         """Answers each of these prompts `samples_per_input` times, or once if `greedy`.
 
+        Args:
+            params: The parameters.
+            prompts: In any form that `rg.lm.problem` takes, with the columns that the reward functions read.
+            key: A PRNG key.
+            greedy: Take the likeliest token at each step. "kl" is then those answers' log-ratio to the reference.
+
         Returns:
             The history's metrics, and "stderr", the standard error of the score over prompts.
         """
@@ -130,7 +136,7 @@ class LanguageProblem(base.BaseProblem):
         return programs.call(run, as_params(params), checks.key(key))
 
     def on(self, prompts: Any) -> Self:
-        """Returns the same problem on other prompts, sharing the frozen model. Use it for a `monitor`."""
+        """Returns the same problem on other prompts, sharing the frozen model."""
         return dataclasses.replace(self, prompts=Prompts.of(prompts, self.model, self.length, dict(self.template)))
 
     def distribution(self, params: Params, prompt: Any) -> Sequences:
@@ -231,8 +237,11 @@ class LanguageProblem(base.BaseProblem):
         score = (scores * np.array(self.scorer.weights, scores.dtype)).sum(-1) + 0 * log_probs.sum(-1)
         if self.kl is None:
             return Draw(rows, texts, log_probs, scores, given, score, None)
-        reference = likelihood.log_probs(self.temperature, self.model.network, texts)
-        return Draw(rows, texts, log_probs, scores, given, score, (log_probs - reference).sum(-1))
+        # At the pretrained model the two passes would differ by rounding alone, which Adam would take for a signal.
+        changed = self.model.network.is_changed_by(self._checked(params))
+        wanted = texts._replace(lengths=jnp.where(changed, texts.lengths, 0))
+        ratios = log_probs - likelihood.log_probs(self.temperature, self.model.network, wanted)
+        return Draw(rows, texts, log_probs, scores, given, score, jnp.where(changed, ratios.sum(-1), 0))
 
     def _reward(self, draw: Draw, lanes: Lanes) -> Array:
         return _filled(draw.score if draw.kl is None else draw.score - self.kl * draw.kl, draw.scored, lanes)
@@ -344,9 +353,12 @@ def problem(
     Returns:
         A problem with `init`, `generate`, `evaluate` and `export`. A batch size counts prompts.
 
+    >>> import regrew as rg
     >>> def brief(completions, **_):
     ...     return [-len(text) for text in completions]
-    >>> task = problem(load("HuggingFaceTB/SmolLM2-135M-Instruct"), ["A fact:"], brief, kl=0.05)  # doctest: +SKIP
+    >>> model = rg.lm.load("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+    >>> task = rg.lm.problem(model, ["A fact:"], brief, kl=0.05)  # doctest: +SKIP
+    >>> run = rg.train(rg.auto(task), task.init(jax.random.key(0)), jax.random.key(1), 20)  # doctest: +SKIP
     """
     if not isinstance(model, Model):
         raise TypeError(f"model must come from rg.lm.load or rg.lm.Model; got {model!r:.80}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pathlib
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -42,7 +43,7 @@ class Decoder(Network):
             convert a whole bfloat16 stack to float32 in order to slice it.
         change: Adapters, differences from the weights, or nothing.
         architecture: The sizes.
-        half: Products with the weights take bfloat16 factors.
+        half: Products with the weights take bfloat16 factors; otherwise each layer's are widened as it is read.
         reverse: It is about to be differentiated in reverse mode.
     """
 
@@ -55,7 +56,7 @@ class Decoder(Network):
 
     @staticmethod
     def of(weights: Weights, architecture: Architecture) -> "Decoder":
-        return Decoder(weights, {}, architecture, weights[EMBEDDING].dtype == jnp.uint16)
+        return Decoder(weights, {}, architecture, weights[EMBEDDING].dtype == jnp.uint16 and _has_bfloat16())
 
     def init(self, key: Key, lora: int | None) -> Weights:
         if lora is None:
@@ -69,6 +70,9 @@ class Decoder(Network):
 
     def tuned(self, params: Weights) -> Self:
         return dataclasses.replace(self, change=params)
+
+    def is_changed_by(self, params: Weights) -> Array:
+        return super().is_changed_by({name: leaf for name, leaf in params.items() if not name.endswith(_DOWN)})
 
     def learning_rate(self, lora: int | None) -> float:
         """Adam moves every entry by about its rate, so an output moves by that times the width."""
@@ -199,6 +203,12 @@ class Decoder(Network):
         """Returns about what a gradient keeps for these tokens, unless it recomputes each layer whole."""
         layers, inner, width = self.weights[LAYERS + "mlp.up_proj.weight"].shape
         return 4 * layers * tokens * (2 * inner + 4 * width)
+
+
+def _has_bfloat16() -> bool:
+    """Says whether the device multiplies in bfloat16. A CPU that only emulates it is faster in float32."""
+    features = pathlib.Path("/proc/cpuinfo")
+    return not devices.on_cpu() or (features.exists() and "_bf16" in features.read_text(encoding="utf-8"))
 
 
 def _half_dot(x: Array, weight: Array, axis: int = 1) -> Array:

@@ -30,14 +30,15 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, mesh: Mes
 
     Args:
         name_or_folder: A name on the Hugging Face Hub, or a folder.
-        dtype: Of the matrices and their products, "bfloat16" or "float32". By default it is bfloat16 if the
-            checkpoint's is. Sums and activations are always float32.
+        dtype: Of the matrices, "bfloat16" or "float32". By default it is bfloat16 if the checkpoint's is, and then
+            so are the products, on a device that has them. Sums and activations are always float32.
         mesh: Splits each matrix over these devices, for a model that one cannot hold.
 
     Returns:
         A `Model`, for `rg.lm.problem`.
 
-    >>> model = load("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+    >>> import regrew as rg
+    >>> model = rg.lm.load("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
     """
     transformers = _transformers()
     if dtype is not None:

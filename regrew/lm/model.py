@@ -5,6 +5,7 @@ import pathlib
 from typing import Any
 
 from regrew.core import checks
+from regrew.core.arrays import frozen
 from regrew.core.parts import Part, static
 from regrew.distributions.sequences import CausalModel, end_tokens
 from regrew.lm.network import Network, Plugged
@@ -30,7 +31,19 @@ class Model(Part):
         context: The most tokens in a prompt and its answer, or None for no limit.
         source: Set by `rg.lm.load`.
 
-    >>> model = Model(MyFlaxModel(weights), tokenizer, context=1024)  # doctest: +SKIP
+    >>> import jax, transformers, regrew as rg
+    >>> class Unigram(rg.distributions.CausalModel):
+    ...     logits: jax.Array
+    ...
+    ...     def prefill(self, tokens, mask, room):
+    ...         return ()
+    ...
+    ...     def extend(self, cache, tokens):
+    ...         return jax.numpy.tile(self.logits, (len(tokens), 1)), cache
+    >>> model = rg.lm.Model(Unigram(jax.nn.one_hot(100, 259)), transformers.ByT5Tokenizer())  # byte 97 is token 100
+    >>> task = rg.lm.problem(model, ["Say"], lambda completions, **_: map(len, completions), length=3, lora=None)
+    >>> task.generate(task.init(jax.random.key(0)), ["Say"], jax.random.key(1), greedy=True)
+    ['aaa']
     """
 
     network: Network
@@ -44,7 +57,7 @@ class Model(Part):
         if not isinstance(self.network, CausalModel):
             raise TypeError(f"network must be a rg.distributions.CausalModel; got {type(self.network).__name__}")
         self._set(
-            network=self.network if isinstance(self.network, Network) else Plugged(self.network),
+            network=self.network if isinstance(self.network, Network) else Plugged(frozen(self.network)),
             end=end_tokens(self.tokenizer.eos_token_id if self.end is None else self.end),
             context=None if self.context is None else checks.count("context", self.context),
         )

@@ -32,6 +32,10 @@ class Network(CausalModel):
     def tuned(self, params: Weights) -> Self:
         """Returns the model that these parameters stand for."""
 
+    def is_changed_by(self, params: Weights) -> Array:
+        """Says whether these parameters may stand for another model than the frozen one."""
+        return jnp.stack([leaf.any() for leaf in params.values()]).any()
+
     def learning_rate(self, lora: int | None) -> float:
         """Returns a first rate for Adam."""
         return 1e-3

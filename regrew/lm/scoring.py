@@ -48,7 +48,7 @@ class Scorer:
         """Scores the answers (prompts, answers) of the `real` prompts, from inside compiled code.
 
         Returns:
-            Each function's score, which is 0 where it gave None, and whether it gave one: (prompts, answers, functions).
+            Each function's score, or 0 where it gave None, and whether it gave one: (prompts, answers, functions).
         """
         shape = (*lengths.shape, len(self.functions))
         results = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(float)), jax.ShapeDtypeStruct(shape, bool)

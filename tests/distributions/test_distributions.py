@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 from cases import KEY, standard_errors
 
@@ -97,6 +98,63 @@ def test_sequences_end_pad_and_sum_to_one():
     assert (drawn[:, None] == every).all(-1).any(1).all()
     assert standard_errors((drawn[:, None] == every).all(-1), chances) < 4.5
     assert sequences.mode()[0] == jnp.argmax(table[1] + table[2])
+
+
+def summing(tokens):
+    """A model for which every earlier token, and its position, matters."""
+    table = jnp.asarray(np.random.default_rng(0).normal(size=(4, 4)))
+    return jnp.cumsum(table[tokens] / jnp.arange(1, len(tokens) + 1)[:, None], 0)
+
+
+@pytest.mark.parametrize(
+    ("padded", "options"),
+    [([3, 3, 1, 3], {"pad": 3}), ([9, 9, 1, 3], {"pad": 9}), ([1, 3, 3, 3], {"prompt_mask": [1, 1, 0, 0]})],
+    ids=["a pad that is also in the prompt", "a pad outside the vocabulary", "a mask"],
+)
+def test_a_padded_prompt_gives_the_unpadded_distribution(padded, options):
+    every = np.array([*itertools.product(range(4), repeat=2)])
+    found = jax.jit(lambda prompt: jax.vmap(d.Sequences(summing, prompt, 2, **options).log_prob)(every))(
+        np.array(padded)
+    )
+    logits = jax.jit(jax.vmap(summing))(np.concatenate([np.tile([1, 3], (16, 1)), every], 1))[:, 1:3]
+    right = np.take_along_axis(scipy.special.log_softmax(logits, -1), every[..., None], -1).sum((1, 2))
+    np.testing.assert_allclose(found, right, atol=1e-5)
+
+
+def test_either_end_token_ends_a_sequence_at_any_temperature(float64):
+    sequences = d.Sequences(summing, [1], 2, end=[0, 3], temperature=2.0)
+    tokens, log_probs = jax.device_get(jax.jit(jax.vmap(sequences.generate))(KEYS))
+    every, first, counts = np.unique(tokens, axis=0, return_index=True, return_counts=True)
+    assert every.tolist() == [[0, 0], *([a, b] for a in (1, 2) for b in range(4)), [3, 0]]
+    chances = np.exp(log_probs[first].sum(1))
+    assert scipy.stats.chisquare(counts, chances * len(KEYS)).pvalue > 1e-4
+    np.testing.assert_allclose(np.exp(jax.jit(jax.vmap(sequences.log_prob))(every)), chances)
+    assert chances[-1] == pytest.approx(scipy.special.softmax(summing(np.array([1]))[0] / 2)[3])
+
+
+def test_a_large_vocabulary_is_drawn_from_exactly():
+    places, chances = np.array([0, 5, 700, 2049]), np.array([0.1, 0.2, 0.3, 0.4])
+    logits = jnp.full(2050, -jnp.inf).at[places].set(np.log(chances))
+    sequences = d.Sequences(lambda tokens: jnp.tile(logits, (len(tokens), 1)), [0], 1)
+    drawn = np.asarray(jax.jit(jax.vmap(sequences.sample))(KEYS[:2000])) == places
+    assert drawn.any(1).all() and standard_errors(drawn, chances) < 4.5
+
+
+def test_sampling_stops_when_every_sequence_has_ended():
+    calls = []
+
+    class Counting(d.CausalModel):
+        def prefill(self, tokens, mask, room):
+            return ()
+
+        def extend(self, cache, tokens):
+            jax.debug.callback(lambda: calls.append(1))
+            return jnp.zeros((len(tokens), 2)), cache
+
+    sequences = d.Sequences(Counting(), [1], 100, end=0)
+    tokens = np.asarray(jax.jit(jax.vmap(sequences.sample))(KEYS[:8]))
+    jax.effects_barrier()
+    assert len(calls) == tokens.sum(1).max() + 1 < 20
 
 
 def test_a_subclass_works_as_its_parent_does():

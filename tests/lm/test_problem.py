@@ -1,23 +1,22 @@
 """The problem on a vocabulary small enough to enumerate."""
 
-import dataclasses
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.special
 import tiny_models as tiny
-from cases import KEY, flat
+from cases import KEY, flat, standard_errors
 
 import regrew as rg
 from regrew import lm
-from regrew.auto.language import on_answers
 from regrew.core import devices
 from regrew.distributions import CausalModel
-from regrew.estimators.base import gradient
-from regrew.lm import likelihood
+from regrew.lm import decoder, likelihood
 from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import EXACT, FRESH, Weighting
 
@@ -40,8 +39,35 @@ class Bigram(CausalModel):
 
 def bigram_problem(score=tiny.count_a, **options):
     model = lm.Model(Bigram(np.random.default_rng(0).normal(size=(5, 3, 3)).astype("f")), tiny.tokenizer(3))
-    model = jax.device_put(model)
     return lm.problem(model, ["a", "bbb"], score, **{"length": LENGTH, "lora": None} | options)
+
+
+class Attending(CausalModel):
+    """A user's flax model, with flax's own cache of keys and values."""
+
+    weights: dict
+
+    class Layers(nn.Module):
+        decode: bool
+
+        @nn.compact
+        def __call__(self, tokens, mask):
+            x = nn.Embed(3, 4)(tokens)
+            return nn.Dense(3)(x + nn.MultiHeadDotProductAttention(1, decode=self.decode)(x, mask=mask))
+
+    def prefill(self, tokens, mask, room):
+        seen = jnp.pad(mask, (0, room), constant_values=True)
+        empty = self.Layers(True).init(KEY, jnp.zeros(len(seen), int), None)["cache"]
+        return self.extend((empty, seen), tokens)[1]
+
+    def extend(self, cache, tokens):
+        def read(entries, token):
+            variables = {"params": self.weights, "cache": entries}
+            logits, new = self.Layers(True).apply(variables, token[None], cache[1][None, None], mutable="cache")
+            return new["cache"], logits[0]
+
+        entries, logits = jax.lax.scan(read, cache[0], tokens)
+        return logits, (entries, cache[1])
 
 
 @pytest.fixture(scope="module")
@@ -69,33 +95,61 @@ def moved(problem, size, seed=1):
 
 
 def trained(problem, steps, regularizer=None, limit=None):
-    return rg.train(on_answers(problem, regularizer, limit, 4)[0], problem.init(KEY), KEY, steps)
+    return rg.train(rg.auto(problem, regularizer, limit=limit), problem.init(KEY), KEY, steps)
 
 
-@pytest.mark.parametrize("weighting", [FRESH, EXACT], ids=["where drawn", "elsewhere"])
-def test_the_reward_and_the_costs_and_their_gradients_are_unbiased(weighting):
+def test_the_reward_and_the_costs_and_their_gradients_are_unbiased_where_drawn_and_elsewhere():
     problem = bigram_problem(kl=BETA, cost=["kl", "length"], samples_per_input=2, temperature=0.7)
-    drawn_at = moved(problem, 0.5)
-    params = drawn_at if weighting.fresh else optax.tree.add(drawn_at, moved(problem, 0.2, seed=2))
+    here = moved(problem, 0.5)
+    there = optax.tree.add(here, moved(problem, 0.2, seed=2))
 
-    def both(function):
-        return jnp.concatenate([function(params), jax.jacrev(function)(params)["table"].ravel()])
+    def with_slopes(function, params):
+        values, pull = jax.vjp(function, params)
+        return jnp.concatenate([values, pull(jnp.array([1.0, 0.7, -0.4]))[0]["table"].ravel()])
 
     def estimate(key):
-        batch = problem.draw(drawn_at, (), key, Lanes(2))[0]
-        return both(lambda params: problem.surrogate(params, batch, weighting).values.sum(0))
+        batch = problem.draw(here, (), key, Lanes(2))[0]
+        fresh = with_slopes(lambda params: problem.surrogate(params, batch, FRESH).values.sum(0), here)
+        return fresh, with_slopes(lambda params: problem.surrogate(params, batch, EXACT).values.sum(0), there)
 
-    found = np.asarray(jax.jit(jax.vmap(estimate))(jax.random.split(KEY, 3000)))
-    error = np.abs(found.mean(0) - jax.jit(lambda: both(functools.partial(exact, problem)))())
-    assert (error <= 4.5 * found.std(0) / len(found) ** 0.5 + 1e-6).all()
+    right = jax.jit(functools.partial(with_slopes, functools.partial(exact, problem)))
+    for found, params in zip(jax.jit(jax.vmap(estimate))(jax.random.split(KEY, 3000)), (here, there), strict=True):
+        assert standard_errors(found, right(params)) < 4.5
 
 
+@pytest.mark.slow
+def test_a_flax_model_with_a_cache_plugs_in():
+    whole = Attending.Layers(False)
+    weights = jax.jit(whole.init)(KEY, jnp.zeros(1, int), None)["params"]
+    model = lm.Model(Attending(weights), tiny.tokenizer(3))
+    problem = lm.problem(model, PROMPTS, tiny.count_a, length=LENGTH, lora=None, samples_per_input=4, cost="kl")
+    params = moved(problem, 0.3)
+    drawn = rg.draw(problem, params, KEY, 2)
+
+    def uncached(weights, prompt, answers):
+        def logits(tokens):
+            return whole.apply({"params": weights}, tokens, jnp.tri(len(tokens))[None])
+
+        return jax.vmap(rg.distributions.Sequences(logits, prompt, LENGTH, tiny.END).log_prob)(answers)
+
+    @jax.jit
+    def both(weights):
+        return jnp.stack([uncached(weights, *pair) for pair in zip([[1], [2, 2, 1]], drawn.x.tokens, strict=True)])
+
+    tuned = jax.tree.map(np.add, weights, jax.tree.structure(weights).unflatten(jax.tree.leaves(params)))
+    np.testing.assert_allclose(drawn.log_prob, both(tuned), atol=1e-4)
+    np.testing.assert_allclose(drawn.cost, both(tuned) - both(weights), atol=1e-4)
+
+
+@pytest.mark.slow
 def test_packed_rows_give_the_gradient_of_one_answer_at_a_time(folder, monkeypatch):
     monkeypatch.setattr(likelihood, "_CPU_WIDTH", 6)
-    monkeypatch.setattr(devices, "available_memory", lambda: 2**10)  # so that each layer is recomputed whole
     problem = lm.problem(lm.load(folder), PROMPTS, tiny.count_a, length=LENGTH, lora=2)
+    monkeypatch.setattr(devices, "available_memory", lambda: 2**10)  # so that each layer is recomputed whole
     tokens = jnp.array([[[1, 0, 0], [2, 2, 1], [0, 0, 0], [1, 2, 0], [2, 0, 0]]] * 2)
-    texts = likelihood.Texts(problem.prompts.tokens, problem.prompts.mask, tokens, jnp.array([[0] * 5, [2, 3, 1, 3, 0]]))
+    texts = likelihood.Texts(
+        problem.prompts.tokens, problem.prompts.mask, tokens, jnp.array([[0] * 5, [2, 3, 1, 3, 0]])
+    )
 
     def packed(params):
         return likelihood.tuned_log_probs(1.0, problem.model.network, params, texts).sum((0, 2)) @ jnp.arange(1.0, 6)
@@ -174,49 +228,57 @@ def test_held_out_prompts_take_one_call():
     found = problem.evaluate(params, held_out * 50, KEY)
     reward, kl, _ = jax.jit(lambda: exact(problem.on(held_out), params))()
     assert abs(found["score"] - (reward + BETA * kl)) < 4 * found["stderr"] < 0.2
-    assert found["kl"] == pytest.approx(kl, abs=0.06)
+    assert found["kl"] == pytest.approx(float(kl), abs=0.06)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [4, None])
-def test_auto_reaches_the_tilted_reference(folder, lora):
-    problem = lm.problem(lm.load(folder), PROMPTS, tiny.count_a, length=LENGTH, kl=BETA, lora=lora)
+def test_auto_reaches_the_tilted_reference_and_a_checkpoint_holds_no_frozen_weight(folder, tmp_path):
+    problem = lm.problem(lm.load(folder), PROMPTS, tiny.count_a, length=LENGTH, kl=BETA, lora=3)
+    train = functools.partial(rg.train, rg.auto(problem), problem.init(KEY), KEY)
+    first = train(5, checkpoint=tmp_path)
+    run = train(600, checkpoint=tmp_path)
+    np.testing.assert_array_equal(flat(run.params), flat(train(600).params))
+    stored = rg.load_run(tmp_path).state.arrays.values()
+    assert {array.shape for array in stored}.isdisjoint(w.shape for w in problem.model.network.weights.values())
+    assert first.history["kl"][0] == 0 < run.history["kl"][-1]
+
     chances = jax.jit(lambda params: jnp.exp(enumerated(problem, params)))
     best = chances(problem.init(KEY)) * np.exp(SCORES / BETA)
-    distance = np.abs(chances(trained(problem, 600).params) - best / best.sum(1, keepdims=True)).sum(1) / 2
-    assert distance.max() < 0.02
+    assert np.abs(chances(run.params) - best / best.sum(1, keepdims=True)).sum(1).max() / 2 < 0.02
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("cost", "limit"), [("kl", 0.3), ("length", 2.5)])
 def test_a_limit_is_met_and_spent(cost, limit):
     problem = bigram_problem(cost=cost)
-    found = jax.jit(functools.partial(exact, problem))(trained(problem, 2000, limit=limit).params)
-    assert found[1 if cost == "kl" else 2] == pytest.approx(limit, abs=0.06)
+    run, start = trained(problem, 2000, limit=limit), np.asarray(jax.jit(enumerated)(problem, problem.init(KEY)))
+    reward, kl, length = jax.jit(exact)(problem, run.params).tolist()
+    assert (kl if cost == "kl" else length) == pytest.approx(limit, abs=0.06)
     if cost == "kl":  # the best score within a budget is that of a tilted reference
-        tilted = jax.nn.softmax(enumerated(problem, problem.init(KEY)) + np.linspace(0, 3, 99)[:, None, None] * SCORES)
-        spent = (tilted * (np.log(tilted) - enumerated(problem, problem.init(KEY)))).sum(2).mean(1)
-        assert found[0] > np.interp(found[1], spent, (tilted @ SCORES).mean(1)) - 0.05
+        tilted = scipy.special.softmax(start + np.linspace(0, 3, 99)[:, None, None] * SCORES, -1)
+        spent = (tilted * (np.log(tilted) - start)).sum(2).mean(1)
+        assert reward > np.interp(kl, spent, (tilted @ SCORES).mean(1)) - 0.05
+    else:  # mix the answer "aaa" with the empty one, whose length is 1
+        assert reward > 3 * (length - 1) / 2 - 0.1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["page", "hessian_aided", "reuse", "sharded"])
+@pytest.mark.parametrize("name", ["page", "hessian_aided", "reuse on four devices"])
 def test_other_methods_reach_the_optimum(name):
     problem, rate = bigram_problem(kl=BETA), optax.cosine_decay_schedule(0.03, 600)
-    if name == "reuse":
-        method = rg.reuse(problem, 4, optax.adam(rate), steps=2, minibatches=2, clip=0.2, radius=0.1)
-    elif name == "sharded":
-        method = optax.chain(rg.score_function(rg.shard(problem, jax.make_mesh((4,), ("x",))), 3), optax.adam(rate))
+    if name.startswith("reuse"):
+        split = rg.shard(problem, jax.make_mesh((4,), ("x",)))
+        method = rg.reuse(split, 3, optax.adam(rate), steps=2, minibatches=2, clip=0.2, radius=0.1)
     else:
         method = optax.chain(getattr(rg, name)(problem, 4, 2), optax.adam(rate))
     params = rg.train(method, problem.init(KEY), KEY, 600).params
-    best = BETA * jax.nn.logsumexp(enumerated(problem, problem.init(KEY)) + SCORES / BETA, 1).mean()
-    assert jax.jit(functools.partial(exact, problem))(params)[0] > best - 0.03
+    best = BETA * scipy.special.logsumexp(jax.jit(enumerated)(problem, problem.init(KEY)) + SCORES / BETA, 1).mean()
+    assert jax.jit(exact)(problem, params)[0] > best - 0.03
 
 
 @pytest.mark.slow
 def test_l1_changes_few_weights_and_they_are_saved_small(folder, tmp_path):
-    problem = lm.problem(lm.load(folder), PROMPTS, tiny.count_a, length=LENGTH, lora=None)
+    problem = lm.problem(lm.load(folder), PROMPTS, tiny.count_a, length=LENGTH, lora=None, kl=None)
     run = trained(problem, 300, rg.prox.l1(0.15))
     assert np.mean(flat(run.params) != 0) < 0.05 and run.history["score"][-20:].mean() > 2.5
     problem.export(run.params, tmp_path, merge=False)
@@ -225,50 +287,37 @@ def test_l1_changes_few_weights_and_they_are_saved_small(folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [2, None])
-def test_weights_on_four_devices_give_the_run_of_one(folder, lora):
+def test_parameters_on_four_devices_give_the_run_of_one(folder):
     def run(mesh):
-        problem = lm.problem(lm.load(folder, mesh=mesh), PROMPTS, tiny.count_a, length=LENGTH, kl=BETA, lora=lora)
+        problem = lm.problem(lm.load(folder, mesh=mesh), PROMPTS, tiny.count_a, length=LENGTH, kl=BETA, lora=None)
         method = optax.chain(rg.score_function(problem, 2), optax.sgd(0.02, momentum=0.5))
         return rg.train(method, problem.init(KEY), KEY, 3)
 
     one, four = run(None), run(jax.make_mesh((4,), ("model",)))
     np.testing.assert_allclose(flat(four.params), flat(one.params), atol=1e-5)
     np.testing.assert_allclose(four.history["reward"], one.history["reward"], atol=1e-4)
-    if lora is None:
-        for leaf in (four.params["layers.mlp.up_proj.weight"], four.state[1][0].trace["layers.mlp.up_proj.weight"]):
-            assert leaf.addressable_shards[0].data.shape == (2, 6, 16)
+    for leaf in (four.params["layers.mlp.up_proj.weight"], four.state[1][0].trace["layers.mlp.up_proj.weight"]):
+        assert leaf.addressable_shards[0].data.shape == (2, 6, 16)
 
 
 @pytest.mark.slow
-def test_a_checkpoint_resumes_and_holds_no_frozen_weight(folder, tmp_path):
-    problem = lm.problem(lm.load(folder, dtype="bfloat16"), PROMPTS, tiny.count_a, length=LENGTH, kl=BETA, lora=1)
-    train = functools.partial(rg.train, on_answers(problem, None, None, 2)[0], problem.init(KEY), KEY)
-    train(2, checkpoint=tmp_path)
-    np.testing.assert_array_equal(flat(train(4, checkpoint=tmp_path).params), flat(train(4).params))
-    stored = rg.load_run(tmp_path).state.arrays.values()
-    assert {array.shape for array in stored}.isdisjoint(w.shape for w in problem.model.network.weights.values())
+def test_bfloat16_products_give_nearly_the_same_gradient(folder, monkeypatch):
+    def slopes(products):
+        monkeypatch.setattr(decoder, "_has_bfloat16", lambda: products)
+        problem = lm.problem(lm.load(folder, dtype="bfloat16"), ["bba"], tiny.count_a, length=LENGTH, lora=2)
+        texts = likelihood.Texts(problem.prompts.tokens, problem.prompts.mask, EVERY[None, -3:], LENGTHS[None, -3:])
+        total = jax.grad(lambda params: likelihood.tuned_log_probs(1.0, problem.model.network, params, texts).sum())
+        return flat(jax.jit(total)(moved(problem, 0.1)))
 
-
-@pytest.mark.slow
-def test_bfloat16_products_give_nearly_the_same_gradient(folder):
-    whole, half = (
-        lm.problem(lm.load(folder, dtype=dtype), PROMPTS, tiny.count_a, length=LENGTH, lora=2, kl=None)
-        for dtype in ("float32", "bfloat16")
-    )
-    params = moved(whole, 0.1)
-    batch = jax.jit(lambda: whole.draw(params, (), KEY, Lanes(2))[0])()
-    first, second = (flat(jax.jit(lambda p: gradient(p, params, batch)[0])(problem)) for problem in (whole, half))
-    assert 0 < np.linalg.norm(first - second) < 0.05 * np.linalg.norm(first)
+    widened, half = slopes(False), slopes(True)
+    assert 0 < np.linalg.norm(widened - half) < 0.05 * np.linalg.norm(widened)
 
 
 @pytest.mark.slow
 def test_a_sweep_over_the_penalty():
-    problem = bigram_problem()
-
     def method(kl):
-        return optax.chain(rg.score_function(dataclasses.replace(problem, kl=kl), 2), optax.adam(0.05))
+        return optax.chain(rg.score_function(bigram_problem(kl=kl), 2), optax.adam(0.05))
 
-    history = rg.sweep(method, problem.init(KEY), KEY, 200, grid={"kl": [0.1, 3.0]}).runs.history
+    history = rg.sweep(method, bigram_problem().init(KEY), KEY, 200, grid={"kl": [0.1, 3.0]}).runs.history
     loose, tight = history["kl"].reshape(2, -1)[:, -50:].mean(1)
     assert loose > 1 > 0.2 > tight > 0

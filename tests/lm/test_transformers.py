@@ -84,11 +84,14 @@ def test_each_family_agrees_through_the_cache_and_after_export(name, tmp_path, m
 
 
 def test_an_adapter_and_its_gradient_agree_with_peft(tmp_path, monkeypatch):
+    import datasets
     import peft
 
     monkeypatch.setattr(likelihood, "_CPU_WIDTH", 12)  # several rows for each prompt
     written_by_transformers(tmp_path / "base", "qwen3")
-    problem = lm.problem(lm.load(tmp_path / "base"), ["a", "bcdefgh"], tiny.count_a, length=6, lora=2, kl=0.3)
+    prompts = datasets.Dataset.from_dict({"prompt": ["a", "bcdefgh"], "level": [1, 2]})
+    problem = lm.problem(lm.load(tmp_path / "base"), prompts, tiny.count_a, length=6, lora=2, kl=0.3)
+    assert problem.prompts.table.columns == {"level": [1, 2]}
     params = moved(problem, 0.1)
     problem.export(params, tmp_path / "adapter", merge=False)
     peer = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", is_trainable=True)
@@ -120,4 +123,4 @@ def test_smollm2_agrees_in_float32_and_nearly_in_bfloat16(tmp_path):
 
     half = lm.problem(lm.load(SMOL), chats, tiny.count_a, **options)
     found = jax.jit(lambda half, params: half.distribution(params, chats[1]).log_prob(drawn.x.tokens[1, 0]))
-    assert found(half, params) == pytest.approx(drawn.log_prob[1, 0], abs=0.2)
+    assert abs(found(half, params) - drawn.log_prob[1, 0]) < 0.2
