@@ -60,17 +60,25 @@ def reach(task, steps, seconds, held_out, seed):
     return race.result
 
 
-def sparse(task, steps, held_out, strength, seed):
+def gradient_sizes(problem, key):
+    estimator, start = rg.score_function(problem, 4 * tasks.PROMPTS), problem.init(key)
+    gradient, _ = estimator.update(None, estimator.init(start), start, key=key)
+    return np.concatenate([np.abs(np.ravel(leaf)[::97]) for leaf in gradient.values()])
+
+
+def sparse(task, steps, held_out, share, seed):
+    """The strength is the size that `share` of the entries of a first gradient exceed; with no share it is 0."""
     problem, evaluate, _ = prepared(task, held_out, lora=None)
-    key, trial = jax.random.split(jax.random.key(seed))
+    key, trial, probe = jax.random.split(jax.random.key(seed), 3)
     before = evaluate(problem.init(key), trial)["score"]
+    strength = float(np.quantile(gradient_sizes(problem, probe), 1 - share)) if share else 0
     method = rg.auto(problem, rg.prox.l1(strength) if strength else None, batch_size=tasks.PROMPTS)
     params = rg.train(method, problem.init(key), key, steps).params
     changed = sum(map(np.count_nonzero, params.values())) / sum(leaf.size for leaf in params.values())
     with tempfile.TemporaryDirectory() as folder:
         problem.export(params, folder, merge=False)
         size = sum(path.stat().st_size for path in pathlib.Path(folder).iterdir())
-    return evaluate(params, trial) | {"before": before, "changed": changed, "MB": size / 1e6}
+    return evaluate(params, trial) | {"strength": strength, "before": before, "changed": changed, "MB": size / 1e6}
 
 
 if __name__ == "__main__":

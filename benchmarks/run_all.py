@@ -16,6 +16,7 @@ SCRIPTS = (
     "mdp",
     "performative",
     "formulas",
+    "language_models",
     "interfaces",
     "release",
 )

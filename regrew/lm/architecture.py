@@ -10,6 +10,7 @@ EMBEDDING, HEAD, LAYERS = "embed_tokens.weight", "lm_head.weight", "layers."
 
 class Architecture(NamedTuple):
     layers: int
+    key_heads: int
     head_size: int
     epsilon: float
     frequencies: tuple[float, ...]  # of the rotary embedding
@@ -25,8 +26,8 @@ class Architecture(NamedTuple):
         }
         for option in filter(unsupported.get, unsupported):
             raise ValueError(f"this checkpoint has {option}, which rg.lm does not support")
-        size = _head_size(config)
-        return Architecture(config.num_hidden_layers, size, config.rms_norm_eps, _frequencies(config, size))
+        layers, heads, size = config.num_hidden_layers, config.num_key_value_heads, _head_size(config)
+        return Architecture(layers, heads, size, config.rms_norm_eps, _frequencies(config, size))
 
 
 def shapes(config: Any) -> dict[str, tuple[int, ...]]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from regrew.core import devices
 from regrew.core.parts import static
@@ -43,6 +44,7 @@ class Decoder(Network):
             convert a whole bfloat16 stack to float32 in order to slice it.
         change: Adapters, differences from the weights, or nothing.
         architecture: The sizes.
+        mesh: The devices that the weights are split over, or None.
         half: Products with the weights take bfloat16 factors; otherwise each layer's are widened as it is read.
         reverse: It is about to be differentiated in reverse mode.
     """
@@ -50,13 +52,14 @@ class Decoder(Network):
     weights: Weights
     change: Weights
     architecture: Architecture = static()
+    mesh: Mesh | None = static()
     half: bool = static()
     reverse: bool = static(default=False)
     packs = True
 
     @staticmethod
-    def of(weights: Weights, architecture: Architecture) -> "Decoder":
-        return Decoder(weights, {}, architecture, weights[EMBEDDING].dtype == jnp.uint16 and _has_bfloat16())
+    def of(weights: Weights, architecture: Architecture, mesh: Mesh | None) -> "Decoder":
+        return Decoder(weights, {}, architecture, mesh, weights[EMBEDDING].dtype == jnp.uint16 and _has_bfloat16())
 
     def init(self, key: Key, lora: int | None) -> Weights:
         if lora is None:
@@ -99,8 +102,7 @@ class Decoder(Network):
 
     def prefill(self, tokens: Array, mask: Array, room: int) -> Cache:
         visible = (jnp.tri(len(tokens), dtype=bool) & mask) | jnp.eye(len(tokens), dtype=bool)
-        layers, size = self.architecture.layers, self.architecture.head_size
-        heads = self.weights[LAYERS + "self_attn.k_proj.weight"].shape[1] // size
+        layers, heads, size = self.architecture.layers, self.architecture.key_heads, self.architecture.head_size
 
         def empty(time: int) -> Entries:
             return Entries(*(jnp.zeros((layers, heads, time, size), jnp.float32) for _ in range(2)))
@@ -136,8 +138,8 @@ class Decoder(Network):
                 answer = Entries(cache.answer.keys[index], cache.answer.values[index])
                 earlier = [(prompt, cache.mask), (answer, jnp.arange(answer.keys.shape[1]) < cache.filled)]
             attended, entries = layer._attention(layer._norm("input_layernorm", x), rotation, visible, earlier)
-            x = x + attended
-            return x + layer._mlp(layer._norm("post_attention_layernorm", x)), entries
+            x = x + self._whole(attended)
+            return x + self._whole(layer._mlp(layer._norm("post_attention_layernorm", x))), entries
 
         if self.reverse:
             fits = self._activation_bytes(len(tokens)) < devices.available_memory() / 8
@@ -145,15 +147,18 @@ class Decoder(Network):
             advance = jax.checkpoint(advance, prevent_cse=False, policy=policy)  # pyright: ignore
         stacked = dataclasses.replace(self, weights=_of_layers(self.weights), change=_of_layers(self.change))
         inputs = jnp.arange(self.architecture.layers), stacked, None if cache is None else cache.prompt
-        return jax.lax.scan(advance, self._weight(EMBEDDING, tokens).astype(jnp.float32), inputs)
+        return jax.lax.scan(advance, self._whole(self._weight(EMBEDDING, tokens).astype(jnp.float32)), inputs)
 
     def _attention(
         self, x: Array, rotation: tuple[Array, Array], visible: Array, earlier: list[tuple[Any, Array]]
     ) -> tuple[Array, Entries]:
         size = self.architecture.head_size
 
+        def uncut(y: Array) -> Array:  # the devices share out the heads, if they can do so evenly
+            return self._whole(y) if self.mesh is not None and self.architecture.key_heads % self.mesh.size else y
+
         def heads(letter: str) -> Array:  # (heads, time, size)
-            y = self._linear(f"self_attn.{letter}_proj", x).reshape(len(x), -1, size).swapaxes(0, 1)
+            y = uncut(self._linear(f"self_attn.{letter}_proj", x)).reshape(len(x), -1, size).swapaxes(0, 1)
             return self._norm(f"self_attn.{letter}_norm", y) if f"self_attn.{letter}_norm.weight" in self.weights else y
 
         new = Entries(_rotated(heads("k"), *rotation), heads("v"))
@@ -165,7 +170,7 @@ class Decoder(Network):
         shares = [jnp.exp(score - top) for score in scores]
         mixed = sum(self._dot("hgts,hsd->hgtd", share, e.values) for share, (e, _) in zip(shares, sources, strict=True))
         mixed = jnp.divide(mixed, sum(share.sum(-1, keepdims=True) for share in shares))
-        return self._linear("self_attn.o_proj", mixed.transpose(2, 0, 1, 3).reshape(len(x), -1)), new
+        return self._linear("self_attn.o_proj", uncut(mixed.transpose(2, 0, 1, 3).reshape(len(x), -1))), new
 
     def _mlp(self, x: Array) -> Array:
         gated = jax.nn.silu(self._linear("mlp.gate_proj", x)) * self._linear("mlp.up_proj", x)
@@ -198,6 +203,12 @@ class Decoder(Network):
         weight = self.weights[name][rows]
         weight = weight.view(jnp.bfloat16) if weight.dtype == jnp.uint16 else weight
         return weight + self.change[name][rows] if name in self.change else weight
+
+    def _whole(self, x: Array) -> Array:
+        """Gives every device all of `x`. Left to itself, XLA may split activations in ways that it must then undo."""
+        if self.mesh is None or jax.sharding.get_abstract_mesh().manual_axes:
+            return x
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec()))
 
     def _activation_bytes(self, tokens: int) -> int:
         """Returns about what a gradient keeps for these tokens, unless it recomputes each layer whole."""

@@ -48,7 +48,8 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, mesh: Mes
     name, folder = _located(name_or_folder)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     sizes = Architecture.of(config)
-    network = Decoder.of(_weights(folder, config, dtype, mesh), sizes)
+    mesh = None if mesh is None else meshes.automatic(mesh)
+    network = Decoder.of(_weights(folder, config, dtype, mesh), sizes, mesh)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     generation = _json(path) if (path := folder / "generation_config.json").exists() else {}
     ends = tokenizer.eos_token_id, generation.get("eos_token_id", config.eos_token_id)
@@ -152,7 +153,7 @@ def _sharding(name: str, shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
         preferred = (-1, -2) if name.endswith(("o_proj.weight", "down_proj.weight")) else (-2, -1)
         for axis in [axis for axis in preferred if shape[axis] % mesh.size == 0][:1]:
             axes[axis] = mesh.axis_names
-    return NamedSharding(meshes.automatic(mesh), PartitionSpec(*axes))
+    return NamedSharding(mesh, PartitionSpec(*axes))
 
 
 def _json(path: pathlib.Path) -> dict[str, Any]:

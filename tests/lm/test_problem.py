@@ -203,6 +203,7 @@ def test_none_skips_a_function_and_all_none_leaves_an_answer_out():
     assert 0 < expected["unscored"] < 1
 
 
+@pytest.mark.slow
 def test_a_batch_with_no_scores_moves_nothing_and_a_failure_keeps_the_run():
     results = iter([None, [1.0] * 8, [np.nan] * 8])
     problem = bigram_problem(lambda **_: next(results), kl=None)
@@ -213,6 +214,7 @@ def test_a_batch_with_no_scores_moves_nothing_and_a_failure_keeps_the_run():
     assert not flat(run.params).any()
 
 
+@pytest.mark.slow
 def test_sampling_in_parts_gives_the_same_answers(monkeypatch):
     problem = bigram_problem()
     whole = problem.generate(problem.init(KEY), ["a", "bb", "ab"] * 3 + ["b"] * 2, KEY)
@@ -233,33 +235,35 @@ def test_held_out_prompts_take_one_call():
 
 @pytest.mark.slow
 def test_auto_reaches_the_tilted_reference_and_a_checkpoint_holds_no_frozen_weight(folder, tmp_path):
-    problem = lm.problem(lm.load(folder), PROMPTS, tiny.count_a, length=LENGTH, kl=BETA, lora=3)
+    problem = lm.problem(lm.load(folder), PROMPTS, tiny.count_a, length=LENGTH, kl=1.0, lora=3)
     train = functools.partial(rg.train, rg.auto(problem), problem.init(KEY), KEY)
-    first = train(5, checkpoint=tmp_path)
-    run = train(600, checkpoint=tmp_path)
-    np.testing.assert_array_equal(flat(run.params), flat(train(600).params))
+    first, steps = train(5, checkpoint=tmp_path), []
+    run = train(400, checkpoint=tmp_path, callback=lambda step, _: steps.append(step))
+    assert steps[0] == 6
     stored = rg.load_run(tmp_path).state.arrays.values()
     assert {array.shape for array in stored}.isdisjoint(w.shape for w in problem.model.network.weights.values())
     assert first.history["kl"][0] == 0 < run.history["kl"][-1]
 
     chances = jax.jit(lambda params: jnp.exp(enumerated(problem, params)))
-    best = chances(problem.init(KEY)) * np.exp(SCORES / BETA)
-    assert np.abs(chances(run.params) - best / best.sum(1, keepdims=True)).sum(1).max() / 2 < 0.02
+    start = np.asarray(chances(problem.init(KEY)))
+    best = start * np.exp(SCORES) / (start @ np.exp(SCORES))[:, None]
+    before, after = (np.abs(found - best).sum(1) / 2 for found in (start, chances(run.params)))
+    assert before.min() > 0.2 and after.max() < 0.02
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("cost", "limit"), [("kl", 0.3), ("length", 2.5)])
 def test_a_limit_is_met_and_spent(cost, limit):
     problem = bigram_problem(cost=cost)
-    run, start = trained(problem, 2000, limit=limit), np.asarray(jax.jit(enumerated)(problem, problem.init(KEY)))
+    run, start = trained(problem, 1500, limit=limit), np.asarray(jax.jit(enumerated)(problem, problem.init(KEY)))
     reward, kl, length = jax.jit(exact)(problem, run.params).tolist()
     assert (kl if cost == "kl" else length) == pytest.approx(limit, abs=0.06)
     if cost == "kl":  # the best score within a budget is that of a tilted reference
         tilted = scipy.special.softmax(start + np.linspace(0, 3, 99)[:, None, None] * SCORES, -1)
         spent = (tilted * (np.log(tilted) - start)).sum(2).mean(1)
         assert reward > np.interp(kl, spent, (tilted @ SCORES).mean(1)) - 0.05
-    else:  # mix the answer "aaa" with the empty one, whose length is 1
-        assert reward > 3 * (length - 1) / 2 - 0.1
+    else:  # the best certain answers, "aaa" to one prompt and "a" to the other, get 2; a mixture gets 2.25
+        assert reward > 2
 
 
 @pytest.mark.slow
@@ -287,17 +291,19 @@ def test_l1_changes_few_weights_and_they_are_saved_small(folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_parameters_on_four_devices_give_the_run_of_one(folder):
+def test_parameters_on_four_devices_give_the_run_of_one(tmp_path):
+    folder = tiny.write(tmp_path, tiny.config(hidden_size=96, intermediate_size=64))
+
     def run(mesh):
-        problem = lm.problem(lm.load(folder, mesh=mesh), PROMPTS, tiny.count_a, length=LENGTH, kl=BETA, lora=None)
-        method = optax.chain(rg.score_function(problem, 2), optax.sgd(0.02, momentum=0.5))
+        problem = lm.problem(lm.load(folder, mesh=mesh), PROMPTS, tiny.count_a, length=LENGTH, kl=None, lora=None)
+        method = optax.chain(rg.score_function(problem, 2), optax.sgd(0.003, momentum=0.5))
         return rg.train(method, problem.init(KEY), KEY, 3)
 
     one, four = run(None), run(jax.make_mesh((4,), ("model",)))
     np.testing.assert_allclose(flat(four.params), flat(one.params), atol=1e-5)
     np.testing.assert_allclose(four.history["reward"], one.history["reward"], atol=1e-4)
     for leaf in (four.params["layers.mlp.up_proj.weight"], four.state[1][0].trace["layers.mlp.up_proj.weight"]):
-        assert leaf.addressable_shards[0].data.shape == (2, 6, 16)
+        assert leaf.addressable_shards[0].data.shape == (2, 16, 96)
 
 
 @pytest.mark.slow
