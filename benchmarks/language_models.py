@@ -11,6 +11,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import time
 
 import harness
 import language_models_tasks as tasks
@@ -22,15 +23,21 @@ RATES, SHARES = (1e-3, 3e-3, 3e-4), (0.003, 0.01, 0.001)
 HELD_OUT = harness.sized(smoke=1, cpu=tasks.HELD_OUT)
 
 
-def measured(side, job, **settings):
+def measured(side, job, patience=None, **settings):
+    """Returns a job's result. One that outlasts `patience` seconds is stopped, and counts as endless."""
     request = {"job": job} | settings
     for line in SAVED.read_text().splitlines() if SAVED.exists() and not SMOKE else ():
         if (saved := json.loads(line))["side"] == side and saved["request"] == request:
             return saved["result"]
     print(side, request, flush=True)
     script = pathlib.Path(__file__).with_name(f"language_models_{side}.py")
-    output = subprocess.check_output([PYTHONS[side], script, json.dumps(request)], text=True)
-    print("   ", result := json.loads(output.splitlines()[-1]), flush=True)
+    began = time.perf_counter()
+    try:
+        output = subprocess.check_output([PYTHONS[side], script, json.dumps(request)], text=True, timeout=patience)
+        result = json.loads(output.splitlines()[-1]) | {"process": time.perf_counter() - began}
+    except subprocess.TimeoutExpired:
+        result = dict.fromkeys(("seconds", "GiB", "process"), math.inf)
+    print("   ", result, flush=True)
     if not SMOKE:
         with SAVED.open("a") as file:
             print(json.dumps({"side": side, "request": request, "result": result}), file=file)
@@ -38,8 +45,11 @@ def measured(side, job, **settings):
 
 
 def peer_steps(size, choices):
-    """Returns TRL's results at these settings, the fastest first."""
-    found = [measured("trl", "step", **size, **settings) | {"settings": settings} for settings in choices]
+    """Returns TRL's results at these settings, the fastest first. One that takes twice the best's time is stopped."""
+    found = []
+    for settings in choices:
+        patience = min((2 * result["process"] for result in found), default=None)
+        found.append(measured("trl", "step", patience, **size, **settings) | {"settings": settings})
     return sorted(found, key=lambda result: result["seconds"])
 
 

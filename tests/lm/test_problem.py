@@ -77,8 +77,8 @@ def folder(tmp_path_factory):
 
 def enumerated(problem, params):
     """Returns log π of every answer, (prompts, answers), from unpadded prompts and with no packing."""
-    prompts = problem.prompts.table.prompts
-    return jnp.stack([jax.vmap(problem.distribution(params, prompt).log_prob)(EVERY) for prompt in prompts])
+    prompts, every = problem.prompts.table.prompts, tiny.every_answer(3, problem.length)
+    return jnp.stack([jax.vmap(problem.distribution(params, prompt).log_prob)(every) for prompt in prompts])
 
 
 def exact(problem, params):
@@ -224,6 +224,16 @@ def test_sampling_in_parts_gives_the_same_answers(monkeypatch):
     assert len(set(whole)) > 2
 
 
+def test_the_gradients_memory_does_not_follow_the_batch():
+    size, length = 200, 64
+    model = lm.Model(Bigram(np.zeros((2, size, size), "f")), tiny.tokenizer(3))
+    problem = lm.problem(model, ["a"], tiny.count_a, length=length, lora=None, kl=None)
+    params = jax.eval_shape(problem.init, KEY)
+    batch = jax.eval_shape(lambda params: problem.draw(params, (), KEY, Lanes(100))[0], params)
+    program = jax.jit(lambda *args: rg.extend.gradient(problem, *args)[0]).lower(params, batch).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * 100 * 8 * length * size / 10  # a tenth of the logits
+
+
 def test_held_out_prompts_take_one_call():
     problem = bigram_problem(kl=BETA, samples_per_input=32)
     params, held_out = moved(problem, 0.5), ["b", "ab"]
@@ -235,7 +245,8 @@ def test_held_out_prompts_take_one_call():
 
 @pytest.mark.slow
 def test_auto_reaches_the_tilted_reference_and_a_checkpoint_holds_no_frozen_weight(folder, tmp_path):
-    problem = lm.problem(lm.load(folder), PROMPTS, tiny.count_a, length=LENGTH, kl=1.0, lora=3)
+    # The optimum must be within the model's reach, and it cannot tell "a" from "aa": rotations only weigh tokens.
+    problem = lm.problem(lm.load(folder), ["a<end>", "bb<end>"], tiny.count_a, length=2, kl=1.0, lora=3)
     train = functools.partial(rg.train, rg.auto(problem), problem.init(KEY), KEY)
     first, steps = train(5, checkpoint=tmp_path), []
     run = train(400, checkpoint=tmp_path, callback=lambda step, _: steps.append(step))
@@ -246,7 +257,8 @@ def test_auto_reaches_the_tilted_reference_and_a_checkpoint_holds_no_frozen_weig
 
     chances = jax.jit(lambda params: jnp.exp(enumerated(problem, params)))
     start = np.asarray(chances(problem.init(KEY)))
-    best = start * np.exp(SCORES) / (start @ np.exp(SCORES))[:, None]
+    tilt = np.exp((tiny.every_answer(3, 2) == 1).sum(1))
+    best = start * tilt / (start @ tilt)[:, None]
     before, after = (np.abs(found - best).sum(1) / 2 for found in (start, chances(run.params)))
     assert before.min() > 0.2 and after.max() < 0.02
 
@@ -311,7 +323,8 @@ def test_bfloat16_products_give_nearly_the_same_gradient(folder, monkeypatch):
     def slopes(products):
         monkeypatch.setattr(decoder, "_has_bfloat16", lambda: products)
         problem = lm.problem(lm.load(folder, dtype="bfloat16"), ["bba"], tiny.count_a, length=LENGTH, lora=2)
-        texts = likelihood.Texts(problem.prompts.tokens, problem.prompts.mask, EVERY[None, -3:], LENGTHS[None, -3:])
+        answers = jnp.array(EVERY[None, -3:]), jnp.array(LENGTHS[None, -3:])
+        texts = likelihood.Texts(problem.prompts.tokens, problem.prompts.mask, *answers)
         total = jax.grad(lambda params: likelihood.tuned_log_probs(1.0, problem.model.network, params, texts).sum())
         return flat(jax.jit(total)(moved(problem, 0.1)))
 
