@@ -46,6 +46,15 @@ def test_fine_tuning_reaches_the_tilted_reference():
 
 
 @pytest.mark.slow
+def test_the_language_model_example_is_short_and_holds_prompts_out():
+    job = example("language_model")
+    assert len((EXAMPLES / "language_model.py").read_text(encoding="utf-8").splitlines()) < 25
+    assert job.problem.traits.rows == 81 - len(job.held_out) == 70
+    chats = [[{"content": text}] for text in ("It is 7.", "It is 17", "7 is it")]
+    assert job.ends_with_total(chats, [7] * 3) == [True, False, False]
+
+
+@pytest.mark.slow
 def test_max_cut_finds_the_enumerated_optimum():
     job = example("max_cut")
     graph, sides = job.random_graph(16), np.arange(2**16)[:, None] >> np.arange(16) & 1

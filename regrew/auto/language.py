@@ -1,7 +1,6 @@
 """What `auto` does with a language model."""
 
 import functools
-import math
 from typing import Any
 
 import optax
@@ -14,24 +13,30 @@ from regrew.estimators.reuse import reuse
 from regrew.prox import Regularizer
 
 _ANSWERS = 32  # in a batch
+_HALVING = 100  # steps after which the rate's ceiling has halved
 
 
 def on_answers(problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None) -> tuple[Method, str]:
-    """Takes one Adam step on each batch, of an unbiased gradient, so it rests where J − G is stationary."""
+    """Takes one Adam step on each batch, of an unbiased gradient, so it rests where J − G is stationary.
+
+    The rate's ceiling is a schedule. One learned from θ's moves stays high while adapters drift in directions that
+    change nothing, and it would hold two more copies of the parameters.
+    """
     traits = problem.traits
-    size = size or max(_ANSWERS // traits.samples_per_row, 1)
+    prompts, first = size or max(_ANSWERS // int(traits.samples_per_row), 1), traits.learning_rate
 
     def make(rate: Scalar) -> Method:
         optimizer = _proximal_adam(regularizer, rate, _SHORT_MEMORY)
         build = functools.partial(reuse, optimizer=optimizer, steps=1, radius=_radius(regularizer))
-        return build(problem, size) if limit is None else lagrangian(problem, limit, size, estimator=build)
+        return build(problem, prompts) if limit is None else lagrangian(problem, limit, prompts, estimator=build)
 
+    make(first)  # which checks the arguments now
     # θ must not outrun a multiplier: answers that have become certain would no longer respond to it.
-    divergence, most = (_DIVERGENCE, math.inf) if limit is None else (_DIVERGENCE / 10, 10 * traits.learning_rate)
-    make(traits.learning_rate)  # which checks the arguments now
+    divergence = optax.constant_schedule(_DIVERGENCE if limit is None else _DIVERGENCE / 10)
+    most = first * (2 if regularizer is None else 30)  # where few weights move, each must move further
     return (
-        paced(make, traits.learning_rate, divergence=optax.constant_schedule(divergence), most=most),
-        f"{size} prompts with {traits.samples_per_row} answers each"
+        paced(make, first, divergence=divergence, ceiling=lambda count: most / (1 + count / _HALVING)),
+        f"{prompts} prompts with {traits.samples_per_row} answers each"
         + (" and a Lagrange multiplier" if limit is not None else "")
-        + ", 1 proximal Adam step on each batch, in a trust region for each token",
+        + ", 1 proximal Adam step on each batch, in a trust region for each token, at a rate that falls as 1/t",
     )

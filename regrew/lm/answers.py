@@ -190,8 +190,8 @@ class LanguageProblem(base.BaseProblem):
         counted = jnp.ones(values.shape, bool).at[..., 0].set(draw.scored)
         advantages, tokens = self._advantages(values, counted, lanes), lanes.mean(draw.texts.lengths.sum(1))
         batch = Batch(lanes, draw.texts, draw.log_probs, draw.scored, values, advantages, tokens)
-        means = jax.tree.map(lambda values: _share(values, lanes), (reward, cost))
-        report = base.draw_report(*means, lanes.size * self.samples_per_input)
+        reward, cost = jax.tree.map(lambda values: _share(values, lanes), (reward, cost))
+        report = base.draw_report(reward, cost, lanes.size * self.samples_per_input)
         return batch, memory, report._replace(metrics=self._metrics(draw, lanes) | report.metrics)
 
     def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
@@ -199,7 +199,7 @@ class LanguageProblem(base.BaseProblem):
         if weighting.fresh:  # an answer with no advantage adds nothing to the gradient, so it is not read
             lengths = jnp.where(batch.advantages.any(-1), lengths, 0)
         texts = batch.texts._replace(lengths=lengths)
-        log_probs = likelihood.tuned_log_probs(self.temperature, self.model.network, self._checked(params), texts)
+        log_probs: Any = likelihood.tuned_log_probs(self.temperature, self.model.network, self._checked(params), texts)
         ratios = surrogate.log_ratio(log_probs, batch.log_probs, weighting)
         ratios = jnp.where(jnp.arange(self.length) < lengths[..., None], ratios, 0)
 
@@ -227,8 +227,8 @@ class LanguageProblem(base.BaseProblem):
         rows = Rows(jnp.arange(self.prompts.size), self.prompts.size).take(row_key, lanes)
         keys = jax.vmap(lambda key: jax.random.split(key, self.samples_per_input))(lanes.keys(key))
         network = self.model.network.tuned(jax.lax.stop_gradient(self._checked(params)))
-        options = self.length, self.model.end, self.temperature, self.greedy
-        return rows, *sampling.answers(network, self.prompts.tokens[rows], self.prompts.mask[rows], keys, *options)
+        tokens, mask, end = self.prompts.tokens[rows], self.prompts.mask[rows], self.model.end
+        return rows, *sampling.answers(network, tokens, mask, keys, self.length, end, self.temperature, self.greedy)
 
     def _drawn(self, params: Params, key: Key, lanes: Lanes) -> Draw:
         rows, texts, log_probs = self._answered(params, key, lanes)
@@ -244,7 +244,8 @@ class LanguageProblem(base.BaseProblem):
         return Draw(rows, texts, log_probs, scores, given, score, jnp.where(changed, ratios.sum(-1), 0))
 
     def _reward(self, draw: Draw, lanes: Lanes) -> Array:
-        return _filled(draw.score if draw.kl is None else draw.score - self.kl * draw.kl, draw.scored, lanes)
+        penalty = 0 if self.kl is None or draw.kl is None else self.kl * draw.kl
+        return _filled(draw.score - penalty, draw.scored, lanes)
 
     def _cost(self, draw: Draw) -> Array | None:
         return self._chosen_costs(kl=draw.kl, length=draw.texts.lengths.astype(float))
@@ -366,8 +367,8 @@ def problem(
     if kl is not None:
         checks.require("kl", kl, lambda x: (x.ndim == 0) & (x >= 0) & np.isfinite(x), "a non-negative number")
     checks.positive("temperature", temperature)
-    cost = cost if cost is None or isinstance(cost, str) or callable(cost) else tuple(cost) or None
-    for name in () if cost is None else cost if isinstance(cost, tuple) else (cost,):
+    costs = () if cost is None else tuple(cost) if isinstance(cost, list | tuple) else (cost,)
+    for name in costs:
         checks.one_of("cost", name, _COSTS)
         if name == "kl" and kl is None:
             raise ValueError('cost="kl" needs the KL to be measured; pass kl=0.0 in place of None')
@@ -381,7 +382,7 @@ def problem(
         length,
         lora,
         float(temperature),
-        cost,
+        cost if isinstance(cost, str) else tuple(map(str, costs)) or None,
         tuple(template.items()),
     )
     jax.eval_shape(made.init, jax.random.key(0))  # refuses adapters on a model that takes none

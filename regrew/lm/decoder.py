@@ -114,7 +114,7 @@ class Decoder(Network):
         positions = cache.mask.sum() + cache.filled + jnp.arange(len(tokens))
         hidden, new = self._layers(tokens, positions, jnp.tri(len(tokens), dtype=bool), cache)
         answer = jax.tree.map(
-            lambda *both: jax.lax.dynamic_update_slice_in_dim(*both, cache.filled, 2), cache.answer, new
+            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, cache.filled, 2), cache.answer, new
         )
         return self._head(hidden), cache._replace(answer=answer, filled=cache.filled + len(tokens))
 

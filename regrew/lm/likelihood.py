@@ -57,7 +57,8 @@ def _packed(texts: Texts, packs: bool) -> _Packed:
     shape = -(-answers // together), width
     places = jnp.where(positions < texts.lengths[:, None], starts[:, None] + positions, shape[0] * width)
     inputs = jnp.roll(texts.tokens, 1, 1).at[:, 0].set(texts.prompt[-1])
-    return _Packed(*(_laid_out(x, places, shape) for x in (inputs, positions, texts.tokens)), places, -(-end // width))
+    inputs, positions, targets = (_laid_out(x, places, shape) for x in (inputs, positions, texts.tokens))
+    return _Packed(inputs, positions, targets, places, -(-end // width))
 
 
 def _laid_out(values: Array, places: Array, shape: tuple[int, ...]) -> Array:

@@ -38,7 +38,7 @@ class Network(CausalModel):
 
     def learning_rate(self, lora: int | None) -> float:
         """Returns a first rate for Adam."""
-        return 1e-3
+        return 1e-2
 
     def prepared(self, lora: int | None) -> Self:
         """Returns the frozen model in the form that suits this kind of parameters."""

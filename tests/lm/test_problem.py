@@ -249,7 +249,7 @@ def test_auto_reaches_the_tilted_reference_and_a_checkpoint_holds_no_frozen_weig
     problem = lm.problem(lm.load(folder), ["a<end>", "bb<end>"], tiny.count_a, length=2, kl=1.0, lora=3)
     train = functools.partial(rg.train, rg.auto(problem), problem.init(KEY), KEY)
     first, steps = train(5, checkpoint=tmp_path), []
-    run = train(400, checkpoint=tmp_path, callback=lambda step, _: steps.append(step))
+    run = train(1000, checkpoint=tmp_path, callback=lambda step, _: steps.append(step))
     assert steps[0] == 6
     stored = rg.load_run(tmp_path).state.arrays.values()
     assert {array.shape for array in stored}.isdisjoint(w.shape for w in problem.model.network.weights.values())
