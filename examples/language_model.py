@@ -6,7 +6,7 @@ import regrew as rg
 
 pairs = [(a, b) for a in range(1, 10) for b in range(1, 10)]
 rows = [{"prompt": [{"role": "user", "content": f"What is {a} + {b}?"}], "total": a + b} for a, b in pairs]
-held_out, training = rows[::8], [row for row in rows if row not in rows[::8]]
+held_out, training = rows[::7], [row for row in rows if row not in rows[::7]]
 
 
 def ends_with_total(completions, total, **_):

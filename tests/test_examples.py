@@ -49,7 +49,7 @@ def test_fine_tuning_reaches_the_tilted_reference():
 def test_the_language_model_example_is_short_and_holds_prompts_out():
     job = example("language_model")
     assert len((EXAMPLES / "language_model.py").read_text(encoding="utf-8").splitlines()) < 25
-    assert job.problem.traits.rows == 81 - len(job.held_out) == 70
+    assert job.problem.traits.rows == 81 - len(job.held_out) == 69
     chats = [[{"content": text}] for text in ("It is 7.", "It is 17", "7 is it")]
     assert job.ends_with_total(chats, [7] * 3) == [True, False, False]
 
