@@ -33,7 +33,7 @@ def on_answers(problem: Any, regularizer: Regularizer | None, limit: Any, size: 
     make(first)  # which checks the arguments now
     # θ must not outrun a multiplier: answers that have become certain would no longer respond to it.
     divergence = optax.constant_schedule(_DIVERGENCE if limit is None else _DIVERGENCE / 10)
-    most = first * (2 if regularizer is None else 30)  # where few weights move, each must move further
+    most = first if regularizer is None else 30 * first  # where few weights move, each must move further
     return (
         paced(make, first, divergence=divergence, ceiling=lambda count: most / (1 + count / _HALVING)),
         f"{prompts} prompts with {traits.samples_per_row} answers each"

@@ -37,8 +37,8 @@ class Network(CausalModel):
         return jnp.stack([leaf.any() for leaf in params.values()]).any()
 
     def learning_rate(self, lora: int | None) -> float:
-        """Returns a first rate for Adam."""
-        return 1e-2
+        """Returns a first rate for Adam. It errs on the high side, since `auto` lowers it where steps are too long."""
+        return 2e-2
 
     def prepared(self, lora: int | None) -> Self:
         """Returns the frozen model in the form that suits this kind of parameters."""
