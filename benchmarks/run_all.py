@@ -22,6 +22,7 @@ SCRIPTS = (
     "bbob",
     "searches",
     "formulas",
+    "language_models",
     "interfaces",
     "release",
 )

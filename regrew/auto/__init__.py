@@ -5,6 +5,7 @@ from typing import Any
 import optax
 
 from regrew.auto.episodes import in_stages, suits_stages
+from regrew.auto.language import on_answers
 from regrew.auto.samples import on_whole_samples
 from regrew.core.types import Method
 from regrew.problems.base import BaseProblem, lanes_of
@@ -50,7 +51,9 @@ def auto(
     auto: 8 lanes with replay; ...
     """
     lanes_of(problem, 1 if batch_size is None else batch_size)
-    if regularizer is None and limit is None and suits_stages(problem.traits):
+    if problem.traits.tokens is not None:
+        method, choice = on_answers(problem, regularizer, limit, batch_size)
+    elif regularizer is None and limit is None and suits_stages(problem.traits):
         method, choice = in_stages(problem, batch_size)
     else:
         method, choice = on_whole_samples(problem, regularizer, limit, batch_size)

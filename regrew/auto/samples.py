@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from regrew.auto import inside
@@ -15,11 +14,11 @@ from regrew.auto.steps import (
     DIVERGENCE,
     EPISODE_STEPS,
     LONG_MEMORY,
-    RADIUS,
     SAMPLES,
     SHORT,
     SHORT_MEMORY,
     proximal_adam,
+    trust_radius,
 )
 from regrew.constraints import lagrangian
 from regrew.core.types import Method, Scalar, Tree
@@ -67,7 +66,7 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
     def trusted(lengths: Tree) -> Method:
         def make(rate: Scalar) -> Method:
             optimizer = proximal_adam(regularizer, rate, SHORT_MEMORY, lengths)
-            return reuse(problem, size, optimizer, steps=steps, clip=CLIP, radius=_radius(regularizer))
+            return reuse(problem, size, optimizer, steps=steps, clip=CLIP, radius=trust_radius(regularizer))
 
         return paced(make, 1e-2 / steps, divergence=optax.constant_schedule(DIVERGENCE), lengths=lengths)
 
@@ -102,15 +101,6 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
     size_measured = problem.lanes(min(size, MEASURED)).size
     choice += f"; the first step measures the variables' units on {size_measured} more {noun}"
     return measuring(problem, size_measured, make), choice
-
-
-def _radius(regularizer: Regularizer | None) -> Any:
-    """A shortened step would stay outside a set that it starts outside of, and could leave one that is not convex."""
-    if regularizer is None:
-        return RADIUS
-    if not regularizer.convex:
-        return None
-    return lambda params: jnp.where(jnp.isfinite(regularizer.value(params)), RADIUS, jnp.inf)
 
 
 def _with_fading_bias(problem: Any) -> BaseProblem:

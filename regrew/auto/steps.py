@@ -1,5 +1,9 @@
 """The optimizer and the trust region that `auto`'s recipes share."""
 
+from typing import Any
+
+import jax.numpy as jnp
+
 from regrew.core import moments
 from regrew.core.types import Method, Scalar, Tree
 from regrew.estimators.adam import adam
@@ -24,3 +28,12 @@ def proximal_adam(regularizer: Regularizer | None, rate: Scalar, memory: float, 
     if regularizer is not None and lengths is not None:
         longest = moments.unit(moments.largest(pick(flatten(lengths), regularizer.bind(lengths).paths)))
     return proximal(regularizer, rate * longest, lambda _: adam(rate, memory, lengths))
+
+
+def trust_radius(regularizer: Regularizer | None) -> Any:
+    """A shortened step would stay outside a set that it starts outside of, and could leave one that is not convex."""
+    if regularizer is None:
+        return RADIUS
+    if not regularizer.convex:
+        return None
+    return lambda params: jnp.where(jnp.isfinite(regularizer.value(params)), RADIUS, jnp.inf)

@@ -2,6 +2,15 @@
 
 from regrew.distributions.continuous import ClippedNormal, Normal, RoundedNormal, SquashedNormal
 from regrew.distributions.discrete import Bits, Categorical
-from regrew.distributions.sequences import Sequences
+from regrew.distributions.sequences import CausalModel, Sequences
 
-__all__ = ["Bits", "Categorical", "ClippedNormal", "Normal", "RoundedNormal", "Sequences", "SquashedNormal"]
+__all__ = [
+    "Bits",
+    "Categorical",
+    "CausalModel",
+    "ClippedNormal",
+    "Normal",
+    "RoundedNormal",
+    "Sequences",
+    "SquashedNormal",
+]

@@ -68,6 +68,8 @@ class Traits:
         replayable: `replay` accepts it.
         replays: The minibatches of stored steps that a batch holds; 0 without replay.
         rooms: Lengths of a batch to try in turn, where episodes may end long before their time limit.
+        tokens: For a language model, the most tokens of an answer; else None.
+        learning_rate: A first rate for Adam that suits the parameters, if the problem knows one.
     """
 
     score_term: bool = True
@@ -90,6 +92,8 @@ class Traits:
     replayable: bool = False
     replays: int = 0
     rooms: tuple[int, ...] = ()
+    tokens: int | None = None
+    learning_rate: float | None = None
 
 
 class BaseProblem(Part):

@@ -1,0 +1,42 @@
+"""What `auto` does with a language model."""
+
+import functools
+from typing import Any
+
+import optax
+
+from regrew.auto.steps import DIVERGENCE, SHORT_MEMORY, proximal_adam, trust_radius
+from regrew.constraints import lagrangian
+from regrew.core.types import Method, Scalar
+from regrew.estimators.pacing import paced
+from regrew.estimators.reuse import reuse
+from regrew.prox import Regularizer
+
+_ANSWERS = 32  # in a batch
+_HALVING = 100  # steps after which the rate's ceiling has halved
+
+
+def on_answers(problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None) -> tuple[Method, str]:
+    """Takes one Adam step on each batch, of an unbiased gradient, so it rests where J − G is stationary.
+
+    The rate's ceiling is a schedule. One learned from θ's moves stays high while adapters drift in directions that
+    change nothing, and it would hold two more copies of the parameters.
+    """
+    traits = problem.traits
+    prompts, first = size or max(_ANSWERS // int(traits.samples_per_row), 1), traits.learning_rate
+
+    def make(rate: Scalar) -> Method:
+        optimizer = proximal_adam(regularizer, rate, SHORT_MEMORY)
+        build = functools.partial(reuse, optimizer=optimizer, steps=1, radius=trust_radius(regularizer))
+        return build(problem, prompts) if limit is None else lagrangian(problem, limit, prompts, estimator=build)
+
+    make(first)  # which checks the arguments now
+    # θ must not outrun a multiplier: answers that have become certain would no longer respond to it.
+    divergence = optax.constant_schedule(DIVERGENCE if limit is None else DIVERGENCE / 10)
+    most = first if regularizer is None else 30 * first  # where few weights move, each must move further
+    return (
+        paced(make, first, divergence=divergence, ceiling=lambda count: most / (1 + count / _HALVING)),
+        f"{prompts} prompts with {traits.samples_per_row} answers each"
+        + (" and a Lagrange multiplier" if limit is not None else "")
+        + ", 1 proximal Adam step on each batch, in a trust region for each token, at a rate that falls as 1/t",
+    )
