@@ -1,6 +1,7 @@
 """What an accelerator does otherwise, checked on any machine."""
 
 import cases
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,8 +30,6 @@ def trained(problem, method):
 
 
 def cartpole():
-    import flax.linen as nn
-
     return rg.episodes("CartPole-v1", nn.Dense(2, precision="highest"), normalize=True)
 
 
@@ -40,7 +39,9 @@ def derivative(regularizer):
 
 WORK = {
     "returns": lambda: rg.evaluate(problem := cartpole(), problem.init(KEY), KEY, 2),
-    "segments": lambda: trained(problem := cartpole(), rg.auto(problem)),
+    "two stages": lambda: trained(
+        problem := cartpole(), rg.auto(rg.replay(problem, critic=nn.Dense(4, precision="highest")))
+    ),
     "a critic": lambda: trained(problem := cartpole(), rg.auto(problem, rg.prox.l1(0.1))),
     "exact Q-REPS": lambda: rg.train(rg.qreps.exact(MDP, 1, 1, np.ones((3, 2, 2))), np.zeros((3, 2)), KEY, 1).params,
     "solve": lambda: rg.mdp.solve(MDP),

@@ -14,10 +14,10 @@ from regrew.auto.steps import (
     SAMPLES,
     SHORT,
     SHORT_MEMORY,
+    policy_adam,
     proximal_adam,
 )
 from regrew.core import devices
-from regrew.core.params import PolicyParams
 from regrew.core.types import Method, Scalar
 from regrew.episodes.replay import replay, settling
 from regrew.episodes.segments import segments
@@ -28,7 +28,6 @@ from regrew.estimators.staged import staged
 from regrew.problems.base import Traits
 
 _REPLAY_RATE, _ENDING_RATE = 1e-3, 1e-4  # the first rates of the two stages
-_SPREAD_RATE = 20  # times that of the weights, which move the mean together while one number sets the spread
 _LEAST_START, _MOST_START = 100_000, 4_000_000  # environment steps
 
 
@@ -80,19 +79,16 @@ def _in_segments(problem: Any, lanes: int) -> tuple[Method, str]:
 
 def _on_whole_episodes(problem: Any, size: int | None) -> tuple[Method, str]:
     size = size or max(EPISODE_STEPS // problem.traits.steps, problem.traits.capacity or 0, 4)
-    make = _clipped(with_critic(problem, gae_lambda="auto", centre=True), size, 4, 1, _SPREAD_RATE)
+    make = _clipped(with_critic(problem, gae_lambda="auto", centre=True), size, 4, 1)
     return paced(make, _ENDING_RATE, divergence=optax.constant_schedule(DIVERGENCE)), (
         f"{size} whole episodes with a critic whose λ rises to 1 wherever it shows a bias, "
         "4 clipped Adam steps on each batch, in a trust region"
     )
 
 
-def _clipped(problem: Any, size: int, steps: int, minibatches: int, spread: float = 1) -> Callable[[Scalar], Method]:
-    def quickened(moves: Any, _params: Any) -> PolicyParams:
-        return moves._replace(log_std=optax.tree.scale(spread, moves.log_std))
-
+def _clipped(problem: Any, size: int, steps: int, minibatches: int) -> Callable[[Scalar], Method]:
     def make(rate: Scalar) -> Method:
-        optimizer = optax.chain(proximal_adam(None, rate, SHORT_MEMORY), optax.stateless(quickened))
+        optimizer = policy_adam(None, rate)
         return reuse(problem, size, optimizer, steps=steps, minibatches=minibatches, clip=CLIP, radius=RADIUS)
 
     return make

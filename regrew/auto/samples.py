@@ -17,6 +17,7 @@ from regrew.auto.steps import (
     SAMPLES,
     SHORT,
     SHORT_MEMORY,
+    policy_adam,
     proximal_adam,
     trust_radius,
 )
@@ -65,7 +66,10 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
 
     def trusted(lengths: Tree) -> Method:
         def make(rate: Scalar) -> Method:
-            optimizer = proximal_adam(regularizer, rate, SHORT_MEMORY, lengths)
+            plain = traits.steps is None
+            optimizer = (
+                proximal_adam(regularizer, rate, SHORT_MEMORY, lengths) if plain else policy_adam(regularizer, rate)
+            )
             return reuse(problem, size, optimizer, steps=steps, clip=CLIP, radius=trust_radius(regularizer))
 
         return paced(make, 1e-2 / steps, divergence=optax.constant_schedule(DIVERGENCE), lengths=lengths)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from regrew.core import moments
@@ -20,6 +21,7 @@ CLIP = 0.2
 CENTRED = "; a constant that dwarfs the differences between rewards is kept out of the critic"
 LONG_MEMORY = 0.999  # Adam's β₂
 SHORT_MEMORY = 0.99  # forgets a poor start soon, but needs a trust region
+_SPREAD_RATE = 20.0  # times that of the weights
 
 
 def proximal_adam(regularizer: Regularizer | None, rate: Scalar, memory: float, lengths: Tree = None) -> Method:
@@ -28,6 +30,16 @@ def proximal_adam(regularizer: Regularizer | None, rate: Scalar, memory: float, 
     if regularizer is not None and lengths is not None:
         longest = moments.unit(moments.largest(pick(flatten(lengths), regularizer.bind(lengths).paths)))
     return proximal(regularizer, rate * longest, lambda _: adam(rate, memory, lengths))
+
+
+def policy_adam(regularizer: Regularizer | None, rate: Scalar) -> Method:
+    """For a policy in a trust region. Its many weights move the mean together, so the spread needs a higher rate."""
+
+    def lengths(tree: Any) -> Tree:
+        ones = jax.tree.map(lambda _: 1.0, tree)
+        return ones._replace(log_std=jax.tree.map(lambda _: _SPREAD_RATE, tree.log_std))
+
+    return proximal(regularizer, rate, lambda _: adam(rate, SHORT_MEMORY, lengths))
 
 
 def trust_radius(regularizer: Regularizer | None) -> Any:

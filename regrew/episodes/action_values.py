@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew import distributions, spaces
+from regrew.core.devices import contract
 from regrew.core.parts import Part, static
 from regrew.core.types import Array, Key, Tree
 from regrew.episodes import actions, exploration, networks
@@ -58,7 +59,7 @@ class ActionValues(Part):
 
     def _terms(self, weights: Weights, state: Situation, *action: Array) -> Array:
         features = jax.vmap(lambda *inputs: self.network.apply(weights.network, {}, *inputs).ravel())
-        both = jnp.tensordot(features(state.observation, *action), weights.head[:-1], 1) + weights.head[-1]
+        both = contract(features(state.observation, *action), weights.head[:-1]) + weights.head[-1]
         return both[:, 0] + state.ending[:, None, None] * both[:, 1]
 
 
@@ -127,7 +128,7 @@ class OfChoices(ActionValues):
 
     def _weighed(self, weights: Weights, state: Situation, shares: Array) -> tuple[Array, Array]:
         terms = self._terms(weights, state)
-        options = jnp.einsum("stc,to->soc", terms[:, 1:], self._basis())
+        options = jnp.einsum("stc,to->soc", terms[:, 1:], self._basis(), precision="highest")
         return terms[:, 0] + (shares[..., None] * options).sum(1), options
 
     def _basis(self) -> np.ndarray:

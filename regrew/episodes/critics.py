@@ -135,7 +135,7 @@ class Neural(Critic):
 
     def _standard(self, weights: Tree, inputs: Array) -> Array:
         own, head = weights
-        return self.network.apply(own, {}, inputs).ravel() @ head[:-1] + head[-1]
+        return contract(self.network.apply(own, {}, inputs).ravel(), head[:-1]) + head[-1]
 
 
 def as_critic(critic: Any) -> Critic:

@@ -14,7 +14,7 @@ def adam(rate: Scalar, decay: float, lengths: Tree = None) -> optax.GradientTran
     """Returns `optax.adam(rate, b2=decay)`, but for three things that free it of units.
 
     It never squares a gradient, its ε is relative to the largest gradient, and it measures the step of each entry
-    in that entry's `lengths`, a tree like the parameters.
+    in that entry's `lengths`, a tree like the parameters or a function that gives one from such a tree.
     """
 
     def update(gradient: Tree, state: optax.ScaleByAdamState, params: Params = None) -> tuple[Tree, Tree]:
@@ -24,6 +24,7 @@ def adam(rate: Scalar, decay: float, lengths: Tree = None) -> optax.GradientTran
         count, mean = optax.safe_increment(state.count), optax.tree.update_moment(gradient, state.mu, _MOMENTUM, 1)
         state = optax.ScaleByAdamState(count, mean, jax.tree.map(mean_square, state.nu, gradient))
         units = jax.tree.map(lambda _: 1.0, mean) if lengths is None else lengths
+        units = units(mean) if callable(units) and jax.tree_util.all_leaves([units]) else units
         sizes = jax.tree.map(lambda square: moments.root(square) / jnp.sqrt(1 - decay**count), state.nu)
         epsilon = _EPSILON * moments.unit(moments.largest(optax.tree.mul(sizes, units)))
 

@@ -65,7 +65,7 @@ def test_nan_after_an_episode_ends_stays_out_of_the_gradient():
     run = rg.train(optax.chain(rg.pathwise(problem, 256), optax.sgd(0.0)), problem.init(KEY), KEY, 1)
     x = rg.draw(problem, problem.init(KEY), jax.random.fold_in(KEY, 0), 256).x
     assert run.history["env_steps"][0] == x.length.sum()
-    assert run.params.statistics["observations"]["mean"] == pytest.approx(x.observation[x.mask].mean(), rel=1e-4)
+    assert run.params.statistics["observations"]["mean"][0] == pytest.approx(x.observation[x.mask].mean(), rel=1e-4)
 
 
 @pytest.mark.slow

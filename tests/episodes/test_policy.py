@@ -186,11 +186,13 @@ def test_only_a_recurrent_policy_remembers_the_cue():
     assert found[1] < 0.55
 
 
+@pytest.mark.slow
 def test_the_default_policy_finds_an_action_in_any_units():
     problem = rg.episodes(bandit(rg.spaces.Box(285, 305, (1,)), lambda a: -((a - 299) ** 2)))
     first = problem.policy(problem.init(KEY), np.zeros(3))
     assert (first.mode()[0], np.exp(first.log_std[0])) == pytest.approx((295, 10))
-    assert problem.policy(learned(problem, 100), np.zeros(3)).mode() == pytest.approx(299, abs=0.7)
+    params = rg.train(rg.auto(problem), problem.init(KEY), KEY, 100).params
+    assert problem.policy(params, np.zeros(3)).mode() == pytest.approx(299, abs=0.3)
 
 
 def test_a_users_network_that_starts_outside_the_box_is_told(recwarn):

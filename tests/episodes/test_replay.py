@@ -55,7 +55,7 @@ def delayed(actions, pay):
 @pytest.mark.parametrize(
     ("actions", "pay", "best"),
     [
-        (rg.spaces.Box(285, 305, (1,)), lambda a: -1e6 * (a[0] - 299) ** 2, [299]),
+        (rg.spaces.Box(285, 305, (1,)), lambda a: -1e6 * (a[0] - 297) ** 2, [297]),
         pytest.param(rg.spaces.Discrete(12, 3), lambda a: -jnp.abs(a - 9), 9, marks=pytest.mark.slow),
         pytest.param(rg.spaces.MultiDiscrete([2, 3]), lambda a: 1e-3 * (a[1] - a[0]), [0, 2], marks=pytest.mark.slow),
         pytest.param(rg.spaces.MultiBinary(2), lambda a: 1.0 * a[0] - a[1], [1, 0], marks=pytest.mark.slow),
@@ -65,7 +65,7 @@ def test_replay_finds_the_best_action_in_any_units(actions, pay, best):
     problem = rg.episodes(delayed(actions, pay))
     stored = rg.replay(problem, 8, updates=8, minibatch=64, memory=2**16, critic=Features())
     run = rg.train(rg.reuse(stored, 8, optax.adam(1e-3), minibatches=8), problem.init(KEY), KEY, 300)
-    np.testing.assert_allclose(problem.policy(run.params, 0.0).mode(), best, rtol=0.005)
+    np.testing.assert_allclose(problem.policy(run.params, 0.0).mode(), best, rtol=0.003)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(run.state.memory.lanes.rows[2])) <= 2**16
 
 

@@ -220,10 +220,10 @@ def test_a_film_is_the_episode_of_draw(tmp_path):
 @pytest.mark.parametrize("length", [7, pytest.param(1500, marks=pytest.mark.slow)])
 def test_a_long_time_limit_changes_no_gradient_whether_or_not_episodes_outgrow_the_first_room(length):
     def step(time, action, key):
-        return time + 1, 1.0, 1.0 * action, time + 1 == length
+        return time + 1, jnp.ones(1), 1.0 * action, time + 1 == length
 
     def gradient(limit):
-        problem = rg.episodes(rg.Env(lambda key: (0, 1.0), step, rg.spaces.Discrete(2), limit), nn.Dense(2))
+        problem = rg.episodes(rg.Env(lambda key: (0, jnp.ones(1)), step, rg.spaces.Discrete(2), limit), nn.Dense(2))
         return rg.train(optax.chain(rg.score_function(problem, 4), optax.sgd(1.0)), problem.init(KEY), KEY, 1)
 
     short, long = gradient(2000), gradient(3000)

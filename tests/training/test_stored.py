@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import shutil
 import sys
 
@@ -23,12 +24,19 @@ GAUSSIAN = rg.Problem(
     lambda mean, x: -jnp.sum((x - 1) ** 2) - jnp.sum(mean**2),
     cost=lambda mean, x: x.sum(),
 )
+CHANGELOG = pathlib.Path(__file__).parents[2] / "CHANGELOG.md"
 ROWS = np.sin(np.arange(120, dtype=np.float32)).reshape(40, 3)
 
 
+def cartpole_problem():
+    return rg.episodes("CartPole-v1", nn.Dense(2, precision="highest", kernel_init=nn.initializers.zeros))
+
+
 def cartpole():
-    problem = rg.episodes("CartPole-v1", nn.Dense(2, precision="highest", kernel_init=nn.initializers.zeros))
-    return rg.auto(problem), problem.init(KEY)
+    """The `auto` that stored these runs, as CHANGELOG.md gives it."""
+    block = re.findall(r"```python\n(.*?)```", CHANGELOG.read_text(encoding="utf-8"), re.DOTALL)[0]
+    exec(block, names := {"rg": rg, "optax": optax, "problem": cartpole_problem()})
+    return names["method"], names["problem"].init(KEY)
 
 
 def retraining():
@@ -112,6 +120,15 @@ def test_a_changed_method_is_told_how_to_go_on(stored):
     run = rg.train(other, opened, KEY, 2)
     assert_same(run.params, opened.params)
     assert (run.history["samples"][5:] - opened.history["samples"][-1]).tolist() == [0, 10, 20]
+
+
+def test_a_run_of_the_earlier_auto_goes_on_under_this_one(tmp_path):
+    folder, problem = unpacked("0.2.0", tmp_path) / "cartpole", cartpole_problem()
+    with pytest.raises(rg.CheckpointError, match=r"rg\.train\(method, rg\.load_run\("):
+        rg.train(rg.auto(problem), problem.init(KEY), KEY, 8, checkpoint=folder)
+    run = rg.train(rg.auto(problem), opened := rg.load_run(folder), KEY, env_steps=500)
+    assert_same(run.history["reward"][:6], opened.history["reward"])
+    assert run.history["env_steps"].tolist() == list(range(256, 2049, 256))
 
 
 def test_a_sweep_resumes_and_a_changed_method_is_refused(stored):

@@ -246,7 +246,7 @@ def test_ctrl_c_returns_the_run_so_far(where, request):
         (lambda: rg.train(METHOD, START, jax.random.split(KEY), 1), "single key"),
         (lambda: rg.train(METHOD, START, KEY, -1), "steps must be at least 0"),
         (lambda: rg.train(PROBLEM, START, KEY, 1), "method must be an optax transform"),
-        (lambda: rg.train(METHOD, START, KEY, 1, output="best"), "output must be one of"),
+        (lambda: rg.train(METHOD, START, KEY, 1, output="worst"), "output must be one of"),
         (lambda: rg.train(METHOD, START, KEY, 1, monitor=lambda p, k: 1.0), "monitor must return a dict"),
         (
             lambda: rg.train(METHOD, START, KEY, 1, monitor=lambda p, k: {"reward": 1}),
