@@ -1,4 +1,4 @@
-"""`auto`, untuned, against Rejax's PPO at the best of three rates: samples, then time.
+"""`auto` with every default, against Rejax's PPO at the best of three rates: samples, then time.
 
 A task is solved at the first of three evaluations in a row that pass. Each is 32 episodes of the sampling
 policy. Where a task has no usual threshold, it is 75% of the way from the untrained return to PPO's last.
@@ -8,11 +8,8 @@ import functools
 import math
 from typing import NamedTuple
 
-import flax.linen as nn
-import gymnax
 import harness
 import jax
-import jax.numpy as jnp
 import numpy as np
 import ppo
 
@@ -27,11 +24,6 @@ class Task(NamedTuple):
     seeds: int
 
 
-def problem_of(name):
-    module = [jnp.ravel, nn.Dense(64), nn.tanh, nn.Dense(64), nn.tanh, nn.Dense(gymnax.make(name)[0].num_actions)]
-    return rg.episodes(name, nn.Sequential(module))
-
-
 def steps_to_solve(curves, threshold, between):
     passing = np.asarray(curves) >= threshold
     held = passing[:, :-2] & passing[:, 1:-1] & passing[:, 2:]
@@ -43,13 +35,14 @@ def our_curves(problem, task):
     method = rg.auto(problem)
     batch = int(rg.train(method, problem.init(jax.random.key(0)), jax.random.key(0), 1).history["env_steps"][0])
     every, curves = max(round(task.between / batch), 1), []
-    for seed in range(task.seeds):
-        init_key, key = jax.random.split(jax.random.key(seed))
-        run, curve = problem.init(init_key), []
-        for index in range(max(task.steps // (every * batch), 3)):
-            run = rg.train(method, run, key, every, progress=False)
-            curve.append(rg.evaluate(problem, run.params, jax.random.fold_in(init_key, index), 32).mean)
-        curves.append(curve)
+
+    def evaluated(params, key):
+        return {"return": rg.evaluate(problem, params, key, 32).mean}
+
+    for key in map(jax.random.key, range(task.seeds)):
+        steps = every * max(task.steps // (every * batch), 3)
+        run = rg.train(method, problem.init(key), key, steps, monitor=evaluated, every=every, progress=False)
+        curves.append(run.history["return"][every - 1 :: every])
     return np.array(curves), every * batch, batch
 
 
@@ -64,7 +57,7 @@ def peer_curves(agent, task):
 def compared(task):
     if harness.ARGUMENTS.smoke:
         task = task._replace(steps=0, between=1, seeds=1)
-    problem, agent, key = problem_of(task.name), ppo.agent(task.name), jax.random.key(0)
+    problem, agent, key = rg.episodes(task.name), ppo.agent(task.name), jax.random.key(0)
     (ours, our_between, batch), (by_rate, between) = our_curves(problem, task), peer_curves(agent, task)
     final, threshold = max(np.median(curves[:, -3:].mean(1)) for curves in by_rate.values()), task.threshold
     if threshold is None:
@@ -79,7 +72,7 @@ def compared(task):
     details |= {"final": float(np.median(ours[:, -3:].mean(1))), "peer's final": float(final)}
     yield harness.row(task.name, "Rejax PPO", float(our_steps), float(needs[rate]), "steps", **details)
 
-    problem, agent = problem_of(task.name), ppo.at_rate(agent, rate)
+    problem, agent = rg.episodes(task.name), ppo.at_rate(agent, rate)
     method, peer = (
         rg.auto(problem),
         jax.jit(lambda agent, key, n: ppo.trained(agent, agent.init_state(key), n).actor_ts.params),
@@ -95,11 +88,11 @@ def compared(task):
 
 
 def cartpole():
-    yield from compared(Task("CartPole-v1", 475, 100_000, 2500, 20))
+    yield from compared(Task("CartPole-v1", 475, 100_000, 2500, 10))
 
 
 def acrobot():
-    yield from compared(Task("Acrobot-v1", -100, 100_000, 2500, 20))
+    yield from compared(Task("Acrobot-v1", -100, 100_000, 2500, 10))
 
 
 def pendulum():
@@ -118,15 +111,15 @@ def breakout():
     yield from compared(Task("Breakout-MinAtar", None, 300_000, 10_000, 10))
 
 
-def untried():
-    """Tasks that played no part in choosing `auto`'s settings."""
+def rare_rewards():
+    """Tasks whose rewards are rare."""
     for name in ("MountainCar-v0", "MountainCarContinuous-v0", "PointRobot-misc"):
         yield from compared(Task(name, None, 100_000, 5000, 10))
 
 
 def sweep():
     """Many CartPole agents in one program, each for as long as nine agents in ten need to solve the task."""
-    problem, agent, key = problem_of("CartPole-v1"), ppo.agent("CartPole-v1"), jax.random.key(0)
+    problem, agent, key = rg.episodes("CartPole-v1"), ppo.agent("CartPole-v1"), jax.random.key(0)
     task = Task("CartPole-v1", 475, *harness.sized(smoke=(7500, 2500, 2), cpu=(100_000, 2500, 20)))
     method, evaluations, batch, every = rg.auto(problem), task.steps // task.between, 256, 10
 
@@ -168,4 +161,4 @@ def sweep():
 
 
 if __name__ == "__main__":
-    harness.run(cartpole, acrobot, pendulum, reacher, four_rooms, breakout, untried, sweep)
+    harness.run(cartpole, acrobot, pendulum, reacher, four_rooms, breakout, rare_rewards, sweep)

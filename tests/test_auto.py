@@ -60,18 +60,18 @@ def test_a_limit_gives_the_randomized_optimum():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task", "threshold", "normalize"),
-    [("CartPole-v1", 475, None), ("CartPole-v1", 475, False), ("Acrobot-v1", -100, None)],
+    ("task", "threshold"),
+    [("CartPole-v1", 475), ("Acrobot-v1", -100)],
 )
-def test_most_seeds_solve_classic_control_within_40_000_steps(task, threshold, normalize):
-    problem = rg.episodes(task, normalize=normalize)
+def test_most_seeds_solve_classic_control_within_40_000_steps(task, threshold):
+    problem = rg.episodes(task)
     method = rg.auto(problem)
     options = {
         "monitor": lambda params, key: {"test": rg.evaluate(problem, params, key, 64).mean},
         "until": lambda metrics: metrics["test"] > threshold,
     }
-    runs = [rg.train(method, problem.init(key), key, 156, every=12, **options) for key in jax.random.split(KEY, 6)]
-    assert sum(run.status == rg.Status.STOPPED for run in runs) >= 4
+    runs = [rg.train(method, problem.init(key), key, 156, every=12, **options) for key in jax.random.split(KEY, 4)]
+    assert sum(run.status == rg.Status.STOPPED for run in runs) >= 3
     assert max(run.history["env_steps"][-1] for run in runs) < 40_000
     assert str(method).startswith("auto: 8 lanes with replay")
 

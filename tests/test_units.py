@@ -185,7 +185,7 @@ def matching(horizon):
             return *observed(key), units.paid(action == bit), False
 
         problem = rg.episodes(rg.Env(observed, step, rg.spaces.Discrete(2), horizon), Linear(), normalize=True)
-        params = rg.train(rg.auto(problem, batch_size=32), problem.init(KEY), KEY, 200).params
+        params = rg.train(rg.auto(problem, batch_size=32), problem.init(KEY), KEY, 2000 // horizon).params
         policy = problem.policy(params, units.variables[0] * (jnp.array([[0.0], [1.0]]) + units.origin))
         return jnp.exp(policy.log_prob(jnp.arange(2)))
 
@@ -193,7 +193,7 @@ def matching(horizon):
 
 
 @slow
-@pytest.mark.parametrize("horizon", [10, 100], ids=["whole", "segments"])
+@pytest.mark.parametrize("horizon", [10, 100], ids=["whole", "replay"])
 @few
 @hypothesis.given(reward=powers(), unit=powers(), offset=st.floats(-1e6, 1e6), origin=st.floats(-1e4, 1e4))
 def test_episodes_are_learned_in_any_units(horizon, reward, unit, offset, origin):

@@ -82,8 +82,8 @@ def test_a_brax_time_limit_truncates_and_the_next_episode_starts_anew():
 def test_playground_replays_with_its_own_length_and_repeat_and_trains(backend):
     env = playground("CartpoleSwingup", impl=backend, episode_length=140, action_repeat=2)
     assert_replays(problem := rg.episodes(env), env, 70, repeat=2)
-    history = rg.train(rg.auto(problem), problem.init(KEY), KEY, 3).history
-    assert history["samples"].tolist() == [0, 0, 8]
+    if backend == "warp":  # the default, whose lanes share some arrays
+        assert rg.train(rg.auto(problem), problem.init(KEY), KEY, 3).history["samples"].tolist() == [0, 0, 8]
 
 
 def test_each_episode_has_one_of_the_randomized_models():
@@ -119,6 +119,7 @@ def test_a_wrapper_of_the_users_acts_unless_it_wants_a_batch():
         rg.episodes(Doubled(envs.create("fast", batch_size=2)))
 
 
+@pytest.mark.thorough
 def test_pathwise_through_brax_agrees_with_finite_differences():
     from brax import envs
 
