@@ -90,8 +90,10 @@ def refusal(kind, name, constrained):
         return "cost"
     if kind == "no_log_prob" and name not in ("pathwise", "zeroth_order", "auto"):
         return "log_prob"
-    if name == "pathwise" and kind in ("host", "episodes", "critic", "segments", "tabular"):
+    if name == "pathwise" and kind in ("host", "tabular"):
         return "cannot differentiate"
+    if name == "pathwise" and kind in ("critic", "segments"):
+        return "needs no critic"
     if kind == "segments" and name not in ("score_function", "zeroth_order", "reuse", "auto"):
         return "segments"
     return None
