@@ -183,7 +183,9 @@ class Runner(Part):
         noise, keys = self.draws(params, cursor, keys, 0, length)
         if hold is not None:
             noise = noise[jnp.arange(length)[:, None] // hold * hold, jnp.arange(len(hold))]
-        return jax.lax.scan(advance, cursor, (noise, keys))
+        cursor, steps = jax.lax.scan(advance, cursor, (noise, keys))
+        # A weak type in the simulator's state would make the next call compile again.
+        return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf, cursor), steps
 
     @property
     def rooms(self) -> tuple[int, ...]:

@@ -55,16 +55,14 @@ class Hosted(Simulator):
         return self.shapes
 
     def reset_lanes(self, keys: Key) -> tuple[Tree, Tree]:
-        return self.restart_lanes(jnp.ones(len(keys), bool), None, _zeros(self.shapes, len(keys)), keys)
+        return self.restart_lanes(jnp.ones(len(keys), bool), None, _for_lanes(self.shapes, len(keys), jnp.zeros), keys)
 
     def restart_lanes(self, where: Array, state: Tree, observations: Tree, keys: Key) -> tuple[Tree, Tree]:
         seeds = jax.vmap(lambda key: jax.random.bits(key, dtype=jnp.uint32))(keys)
         return self._call(self._reset, (jnp.int32(0), observations), where, seeds, observations)
 
     def step_lanes(self, state: Tree, actions: Array, keys: Key, alive: Array) -> Outcome:
-        info = {name: like for name, (like, _) in self.entries.items()}
-        following = self.shapes if self.autoreset in ("SAME_STEP", "DISABLED") else None
-        like = jnp.zeros((3, len(alive))), _zeros((self.shapes, info, following), len(alive))
+        like = self._step_shapes(len(alive))
         (rewards, terminated, truncated), (observations, info, following) = self._call(self._step, like, actions, alive)
         return Outcome(state, observations, rewards, terminated != 0, truncated != 0, info, following)
 
@@ -111,6 +109,13 @@ class Hosted(Simulator):
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
         return host.call(functools.partial(io_callback, ordered=True), _Closing(self, function), shapes, *args)
 
+    def _step_shapes(self, lanes: int) -> Tree:
+        """Returns those of the rewards and ends, and of the observations, `info` and what lanes see next."""
+        info = {name: like for name, (like, _) in self.entries.items()}
+        following = self.shapes if self.autoreset in ("SAME_STEP", "DISABLED") else None
+        rows = _for_lanes((self.shapes, info, following), lanes, jax.ShapeDtypeStruct)
+        return jax.ShapeDtypeStruct((3, lanes), jnp.result_type(float)), rows
+
     def _ticket(self) -> np.int32:
         return self.ticket
 
@@ -129,6 +134,8 @@ class Hosted(Simulator):
         return self.ticket, _finite(self._written(jax.tree.leaves(observations), lanes, first), "reset")
 
     def _step(self, actions: np.ndarray, alive: np.ndarray) -> Tree:
+        if not alive.any():  # as in the rest of a block after the last episode has ended
+            return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self._step_shapes(len(alive)))
         step = self._step_vector if self.vector else self._step_each
         lanes, outcomes, observations, infos, following = step(actions, alive)
         entries = {name: np.zeros((len(alive), *like.shape), like.dtype) for name, (like, _) in self.entries.items()}
@@ -138,10 +145,8 @@ class Hosted(Simulator):
 
     def _step_each(self, actions: np.ndarray, alive: np.ndarray) -> Tree:
         lanes, outcomes = np.flatnonzero(alive), np.zeros((3, len(alive)))
-        empty = [np.zeros((len(alive), *leaf.shape), leaf.dtype) for leaf in jax.tree.leaves(self.shapes)]
-        if not len(lanes):
-            return lanes, outcomes, empty, [], None
-        steps = [self.envs[lane].step(values.action_of(self.action_space, actions[lane])) for lane in lanes]
+        empty = jax.tree.leaves(_for_lanes(self.shapes, len(alive), np.zeros))
+        steps = [self.envs[lane].step(values.action_of(self.action_space, actions[lane])) for lane in lanes.tolist()]
         observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
         rewards = [reward if isinstance(reward, float | int) else _reward(reward).item() for reward in rewards]
         outcomes[:, lanes] = rewards, terminated, truncated
@@ -210,8 +215,8 @@ def _last(info: Mapping[str, Any]) -> Mapping[str, Any]:
     return info.get("final_info", {}) if "final_obs" in info else info
 
 
-def _zeros(shapes: Tree, lanes: int) -> Tree:
-    return jax.tree.map(lambda leaf: jnp.zeros((lanes, *leaf.shape), leaf.dtype), shapes)
+def _for_lanes(shapes: Tree, lanes: int, make: Callable[..., Any]) -> Tree:
+    return jax.tree.map(lambda leaf: make((lanes, *leaf.shape), leaf.dtype), shapes)
 
 
 def _reward(value: Any) -> np.ndarray:

@@ -229,3 +229,15 @@ def test_a_long_time_limit_changes_no_gradient_whether_or_not_episodes_outgrow_t
     short, long = gradient(2000), gradient(3000)
     assert long.history["env_steps"][0] == 4 * length
     np.testing.assert_allclose(long.params.weights["bias"], short.params.weights["bias"], rtol=1e-4)
+
+
+def test_a_segment_gives_back_the_types_that_it_took_so_it_compiles_once():
+    env = rg.Env(lambda key: (0.0, 0.0), lambda state, action, key: (1.0, 0.0, 1.0, False), rg.spaces.Discrete(2), 9)
+    runner, keys = rg.episodes(env).runner, jax.random.split(KEY, 2)
+
+    def cursors():
+        first = runner.idle(params := runner.policy.init(KEY), 2)[0]
+        return first, runner.segment(params, first, keys, 3)[0]
+
+    first, second = jax.eval_shape(cursors)
+    assert first == second
