@@ -78,10 +78,10 @@ def _in_segments(problem: Any, lanes: int) -> tuple[Method, str]:
 
 
 def _on_whole_episodes(problem: Any, size: int | None) -> tuple[Method, str]:
-    size = size or max(EPISODE_STEPS // problem.traits.steps, problem.traits.capacity or 0, 4)
-    make = _clipped(with_critic(problem, gae_lambda="auto", centre=True), size, 4, 1)
+    episodes: int = size or max(EPISODE_STEPS // problem.traits.steps, problem.traits.capacity or 0, 4)
+    make = _clipped(with_critic(problem, gae_lambda="auto", centre=True), episodes, 4, 1)
     return paced(make, _ENDING_RATE, divergence=optax.constant_schedule(DIVERGENCE)), (
-        f"{size} whole episodes with a critic whose λ rises to 1 wherever it shows a bias, "
+        f"{episodes} whole episodes with a critic whose λ rises to 1 wherever it shows a bias, "
         "4 clipped Adam steps on each batch, in a trust region"
     )
 

@@ -65,12 +65,6 @@ def sample(ring: Rows, position: Array, reach: int, discount: Scalar) -> Sample:
     counted = reached[:-1] & (reached[1:] | last[:-1])
     taken, over = counted.sum(0), (counted & last[:-1]).any(0)
     total = jnp.where(counted[..., None], (discount ** ahead[:-1])[..., None] * rewards[:-1], 0).sum(0)
-    later = at(ring.observation, position + taken), time[0] + taken
-    return Sample(
-        *at((ring.observation, ring.action), position),
-        time[0],
-        total,
-        jnp.where(over, 0, discount**taken),
-        *later,
-        taken > 0,
-    )
+    (observation, action), later = at((ring.observation, ring.action), position), at(ring.observation, position + taken)
+    weight = jnp.where(over, 0, discount**taken)
+    return Sample(observation, action, time[0], total, weight, later, time[0] + taken, taken > 0)

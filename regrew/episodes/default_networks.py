@@ -15,9 +15,9 @@ _FRAME = 48  # the least height and width at which the first convolution takes s
 _FEW = 8  # inputs, for which a small and smooth policy does better
 
 
-def _dense(width: int, spread: float | None = None, **options: bool) -> nn.Module:
+def _dense(width: int, spread: float | None = None) -> nn.Module:
     init = nn.initializers.variance_scaling(1, "fan_in", "normal") if spread is None else nn.initializers.normal(spread)
-    return nn.Dense(width, kernel_init=init, param_dtype=jnp.result_type(float), **options)
+    return nn.Dense(width, kernel_init=init, param_dtype=jnp.result_type(float))
 
 
 def _features(observation: Tree) -> Array:

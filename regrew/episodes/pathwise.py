@@ -50,10 +50,11 @@ class Pathwise(Returns):
             return _Seen(totals, *select(chosen, (steps.observation, steps.alive), (seen.observation, seen.alive)))
 
         totals, observations, alive = problem.runner.fold(params, own_keys, start, update)
-        means = jax.tree.map(lambda leaf: lanes.mean(leaf[0]), (totals.returns, totals.metrics))
+        returns, metrics = jax.tree.map(lambda leaf: lanes.mean(leaf[0]), (totals.returns, totals.metrics))
         weights = alive * totals.length / alive.sum(0)
         statistics = problem.runner.policy.statistics(params, observations, weights, lanes)
-        return (lanes, own_keys), memory, problem.report(*means, lanes.size, lanes.sum(totals.length[0]), statistics)
+        report = problem.report(returns, metrics, lanes.size, lanes.sum(totals.length[0]), statistics)
+        return (lanes, own_keys), memory, report
 
     def surrogate(self, problem: Episodes, params: Params, batch: Any, weighting: Any) -> surrogate.Terms:
         lanes, own_keys = batch

@@ -87,7 +87,7 @@ class Returns(Part):
 
     def draw(
         self, problem: "Episodes", params: Params, memory: Tree, key: Key, lanes: Lanes
-    ) -> tuple[Batch, Tree, Report]:
+    ) -> tuple[Any, Tree, Report]:
         steps = problem.runner.episodes(params, lanes.keys(key))
         steps = steps._replace(time=jnp.arange(len(steps.alive))[:, None])
         weight, rewards = problem.clock.weight(steps.time), problem.rewards(steps)
@@ -104,7 +104,7 @@ class Returns(Part):
         return advantages.to_go(problem.rewards(steps), problem.clock.continuation(steps.time)[..., None]), memory
 
     def surrogate(
-        self, problem: "Episodes", params: Params, batch: Batch, weighting: surrogate.Weighting
+        self, problem: "Episodes", params: Params, batch: Any, weighting: surrogate.Weighting
     ) -> surrogate.Terms:
         policy, data = problem.runner.policy, (batch.observation, batch.action)
         weighting = dataclasses.replace(weighting, local=weighting.local or problem.traits.segmented)
@@ -123,7 +123,7 @@ class Returns(Part):
         values = batch.returns + surrogate.gain(ratios, batch.advantages, change, weighting)
         return surrogate.terms(batch.lanes, values, ratios, batch.decisions)
 
-    def slice(self, problem: "Episodes", batch: Batch, index: Array, parts: int) -> Batch:
+    def slice(self, problem: "Episodes", batch: Any, index: Array, parts: int) -> Any:
         lanes = batch.lanes.sliced(index, parts)
         steps = batch._replace(lanes=None, returns=None, decisions=None)
         steps = jax.tree.map(lambda leaf: lanes.take(leaf, 1), steps)
@@ -249,9 +249,9 @@ class Episodes(base.BaseProblem):
     def report_of(self, params: Params, steps: Steps, lanes: Lanes) -> Report:
         """Returns the report of whole episodes."""
         totals = jax.tree.map(lambda leaf: leaf[0], self._summed(steps, jnp.arange(len(steps.alive))))
-        means = jax.tree.map(lanes.mean, (totals.returns, totals.metrics))
+        returns, metrics = jax.tree.map(lanes.mean, (totals.returns, totals.metrics))
         statistics = self.runner.policy.statistics(params, steps.observation, steps.alive, lanes)
-        return self.report(*means, lanes.size, lanes.sum(totals.length), statistics)
+        return self.report(returns, metrics, lanes.size, lanes.sum(totals.length), statistics)
 
     def _earnings(self, steps: Steps) -> Earnings:
         return Earnings(steps.reward + (0 if self.entropy is None else -self.entropy * steps.log_prob), steps.cost)

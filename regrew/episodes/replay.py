@@ -234,7 +234,7 @@ class Replay(Returns):
         return Situation(jax.vmap(functools.partial(view.standard, statistics))(observation), ending)
 
 
-def settling(steps: Array) -> Array:
+def settling(steps: Any) -> Array:
     """Returns the share of their first rates at which the critic and the policy learn after so many steps."""
     return (1 + steps / _SETTLING) ** -0.5
 

@@ -263,7 +263,8 @@ class Runner(Part):
             else:
                 start, spare = spares.taken(self.env, cursor.spare, dead, start, _folded(keys, RESET))
             limit = jnp.where(dead, jax.vmap(self.clock.limit)(_folded(keys, TIME_LIMIT)), cursor.limit)
-            return _cast(Cursor(*start, cursor.carry, cursor.time * cursor.alive, limit, limit > 0, spare), cursor)
+            (state, observation), time = start, cursor.time * cursor.alive
+            return _cast(Cursor(state, observation, cursor.carry, time, limit, limit > 0, spare), cursor)
 
         if not (devices.on_cpu() or self.env.on_host or cursor.spare):  # a cheap reset costs less there than a branch
             return restart(cursor)

@@ -64,7 +64,7 @@ class WithCritic(Returns):
         return Learned(Moments.start((inputs,)), self.critic.start(inputs, channels), jnp.int32(0), offset, evidence)
 
     def draw(
-        self, problem: Episodes, params: Params, memory: Learned, key: Key, lanes: Lanes
+        self, problem: Episodes, params: Params, memory: Tree, key: Key, lanes: Lanes
     ) -> tuple[Batch, Tree, Report]:
         batch, memory, report = super().draw(problem, params, memory, key, lanes)
         if memory.evidence is None:

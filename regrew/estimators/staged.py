@@ -78,9 +78,9 @@ def staged(first: Method, second: Method, *, after: Scalar, trial: Scalar | None
         stages = tuple(method.init(params) for method in methods)
         if not all({"samples", "env_steps"} <= reports.merged(stage).counts.keys() for stage in stages):
             raise TypeError("staged takes two whole methods, each with an estimator in it")
-        zeros, end = (jnp.zeros(()) for _ in range(3)), jnp.minimum(after, trial) / _GROWTH**_PATIENCE
-        progress = Progress(*zeros, end.astype(float), jnp.array(-jnp.inf, float), jnp.int32(0), jnp.int32(0))
-        report = jax.tree.map(jnp.copy, _report(stages, jnp.array(False)))
+        zero, end, none = jnp.zeros(()), jnp.minimum(after, trial).astype(float) / _GROWTH**_PATIENCE, jnp.int32(0)
+        progress = Progress(zero, zero, zero, end, zero - jnp.inf, none, none)
+        progress, report = jax.tree.map(jnp.copy, (progress, _report(stages, jnp.array(False))))  # to be donated
         return State(_retyped(stages, Report, Muted), Stage(jnp.array(False)), progress, report)
 
     def advance(updates: Tree, state: State, params: Params, key: Key) -> tuple[Tree, State]:

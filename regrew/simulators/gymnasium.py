@@ -159,12 +159,12 @@ class Hosted(Simulator):
         observations, ended, following = self._narrowed(observations), terminated | truncated, None
         infos = values.infos_by_lane(info, len(alive)) if self.entries or ended.any() else [{}] * len(alive)
         if self.autoreset == "SAME_STEP":
-            following, last = observations, [infos[lane]["final_obs"] for lane in np.flatnonzero(ended)]
+            following, last = observations, [infos[lane]["final_obs"] for lane in np.flatnonzero(ended).tolist()]
             observations = self._written(list(map(np.copy, following)), np.flatnonzero(ended), last)
         elif self.autoreset == "DISABLED":
             following = self._narrowed(env.reset(options={"reset_mask": ended})[0]) if ended.any() else observations
         outcomes = np.stack([_reward(rewards), terminated, truncated])
-        return lanes, outcomes, observations, [_last(infos[lane]) for lane in lanes], following
+        return lanes, outcomes, observations, [_last(infos[lane]) for lane in lanes.tolist()], following
 
     def _narrowed(self, observations: Tree) -> list[np.ndarray]:
         """Returns copies of the arrays of a vector's observations."""

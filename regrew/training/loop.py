@@ -98,7 +98,8 @@ class Recipe:
 def _gathered(name: str, output: Output, point: Params, key: Key, score: Any) -> Output:
     count = output.seen + 1
     if name == "best":  # until a score has come, that is the latest
-        best = jnp.fmax(output.score, score).astype(float)  # pyright: ignore
+        assert output.score is not None
+        best = jnp.fmax(output.score, score).astype(float)
         return Output(select((best > output.score) | (best == -jnp.inf), point, output.point), count, best)
     if name == "random":
         chosen = jax.random.randint(jax.random.fold_in(key, keys.OUTPUT), (), 0, count) == 0
