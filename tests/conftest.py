@@ -20,3 +20,20 @@ providers._get_local_constants = lambda: providers._local_constants
 def float64():
     with jax.enable_x64():
         yield
+
+
+# These files walk long lists of cases. CI has time for every second slow one, and `-m thorough` runs the others.
+LONG_LISTS = {
+    "test_combinations.py",
+    "test_every_map.py",
+    "test_gymnax.py",
+    "test_performative.py",
+    "test_second_order.py",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    listed = [item for item in items if item.path.name in LONG_LISTS and hasattr(item, "callspec")]
+    for item in [item for item in listed if item.get_closest_marker("slow")][1::2]:
+        item.add_marker("thorough")

@@ -61,7 +61,7 @@ def test_a_limit_gives_the_randomized_optimum():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "threshold"),
-    [("CartPole-v1", 475), ("Acrobot-v1", -100)],
+    [("CartPole-v1", 475), pytest.param("Acrobot-v1", -100, marks=pytest.mark.thorough)],
 )
 def test_most_seeds_solve_classic_control_within_40_000_steps(task, threshold):
     problem = rg.episodes(task)

@@ -36,8 +36,13 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": __name__})
 
 
+def notebooks():
+    for path in sorted(ROOT.glob("notebooks/*.ipynb")):
+        yield pytest.param(path, id=path.name, marks=pytest.mark.thorough if path.stem == "language_model" else ())
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", list(notebooks()))
 def test_a_notebook_runs(path, tmp_path):
     import nbclient
     import nbformat

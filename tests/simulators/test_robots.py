@@ -78,7 +78,7 @@ def test_a_brax_time_limit_truncates_and_the_next_episode_starts_anew():
     np.testing.assert_allclose(steps.metrics["reward_ctrl"], -(steps.action**2).sum(-1), rtol=1e-5)
 
 
-@pytest.mark.parametrize("backend", ["jax", "warp"])
+@pytest.mark.parametrize("backend", [pytest.param("jax", marks=pytest.mark.thorough), "warp"])
 def test_playground_replays_with_its_own_length_and_repeat_and_trains(backend):
     env = playground("CartpoleSwingup", impl=backend, episode_length=140, action_repeat=2)
     assert_replays(problem := rg.episodes(env), env, 70, repeat=2)
