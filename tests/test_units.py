@@ -185,7 +185,7 @@ def matching(horizon):
             return *observed(key), units.paid(action == bit), False
 
         problem = rg.episodes(rg.Env(observed, step, rg.spaces.Discrete(2), horizon), Linear(), normalize=True)
-        params = rg.train(rg.auto(problem, batch_size=32), problem.init(KEY), KEY, 2000 // horizon).params
+        params = rg.train(rg.auto(problem, batch_size=32), problem.init(KEY), KEY, 200).params
         policy = problem.policy(params, units.variables[0] * (jnp.array([[0.0], [1.0]]) + units.origin))
         return jnp.exp(policy.log_prob(jnp.arange(2)))
 
@@ -193,11 +193,16 @@ def matching(horizon):
 
 
 @slow
-@pytest.mark.parametrize("horizon", [10, 100], ids=["whole", "replay"])
 @few
 @hypothesis.given(reward=powers(), unit=powers(), offset=st.floats(-1e6, 1e6), origin=st.floats(-1e4, 1e4))
-def test_episodes_are_learned_in_any_units(horizon, reward, unit, offset, origin):
-    assert matching(horizon)(Units(reward, 1.0, (unit,), offset, origin)).min() > 0.9
+def test_episodes_are_learned_in_any_units(reward, unit, offset, origin):
+    assert matching(10)(Units(reward, 1.0, (unit,), offset, origin)).min() > 0.9
+
+
+@slow
+def test_long_episodes_are_learned_in_any_units():
+    for reward, unit, offset, origin in [(1e-20, 1e20, 1e6, 1e4), (1e20, 1e-20, 0.0, 0.0)]:
+        assert matching(100)(Units(reward, 1.0, (unit,), offset, origin)).min() > 0.9
 
 
 @slow
