@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from regrew.core import checks
+from regrew.core.reports import replaced
 from regrew.core.types import Params, Tree
 
 
@@ -66,7 +67,7 @@ def as_params(params: Any) -> Params:
     if isinstance(params, PolicyParams):
         return with_statistics(jax.tree.map(convert, trained(params)), params.statistics)
     if nnx := _nnx():
-        params = jax.tree.map(_repeatable, params, is_leaf=lambda node: isinstance(node, nnx.Module))
+        params = replaced(nnx.Module, _repeatable, params)
     return jax.tree.map(convert, params, is_leaf=is_number_list)
 
 
@@ -77,8 +78,7 @@ def _nnx() -> Any:
 
 def _repeatable(node: Any) -> Any:
     """Returns a copy of an nnx module that gives one input one output: in evaluation mode, with no random streams."""
-    if not isinstance(node, (nnx := _nnx()).Module):
-        return node
+    nnx = _nnx()
     node = nnx.clone(node)
     node.eval()
     nnx.pop(node, nnx.RngState)

@@ -111,7 +111,8 @@ class Replay(Returns):
     ) -> tuple[Batch, Memory, Report]:
         params, unit = jax.lax.stop_gradient(params), self.critic.unit
         memory, report = self._collected(problem, params, memory, key, lanes)
-        critic, visits = self._fitted(problem, params, memory, jax.random.fold_in(key, keys.CRITIC), lanes)
+        unravel = ravel_pytree(zeros_of(lambda: self._first_critic(problem, len(memory.size))))[1]
+        critic, visits = self._fitted(problem, params, memory, unravel, jax.random.fold_in(key, keys.CRITIC), lanes)
 
         first = jax.tree.map(lambda leaf: leaf[: len(leaf) // self.updates], visits.observation)
         shortfall = _each(lambda x: exploration.shortfall(_policy(problem, params, x), unit, memory.informed))(first)
@@ -120,7 +121,7 @@ class Replay(Returns):
         # J's gradient is the sum over an episode's steps of the critic's.
         steps = jnp.minimum(memory.tally.length, 1 / (1 - problem.clock.discount + 1e-9))
         scale = steps * moments.unit(memory.size)
-        weights = self._unravel(problem, memory)(critic.weights)
+        weights = unravel(critic.weights)
         batch = Batch(lanes, visits, weights, memory.observations, scale, bonus, memory.tally.returns[: len(scale)])
         return batch, memory._replace(critic=critic, log_weight=log_weight), report
 
@@ -177,7 +178,13 @@ class Replay(Returns):
         return memory._replace(lanes=own, segments=memory.segments + 1, **changes), report
 
     def _fitted(
-        self, problem: Episodes, params: Params, memory: Memory, key: Key, lanes: Lanes
+        self,
+        problem: Episodes,
+        params: Params,
+        memory: Memory,
+        unravel: Callable[[Array], Tree],
+        key: Key,
+        lanes: Lanes,
     ) -> tuple[Learned, Visits]:
         """Takes the critic's steps toward the policy's values, and returns the states that it drew."""
         ring, critic, reach = memory.lanes.rows[2].held, self.critic, min(_REACH, self.length - 1)
@@ -187,7 +194,7 @@ class Replay(Returns):
         positions = buffer.positions(ring, memory.segments, self.length, position_keys, (self.updates, count), reach)
         noise = jax.vmap(lambda key: critic.noise(key, (self.updates, count)), out_axes=2)(noise_keys)
         situation = functools.partial(self._situation, problem, memory.observations)
-        unravel, rate = self._unravel(problem, memory), _RATE * settling(memory.informed)
+        rate = _RATE * settling(memory.informed)
 
         def update(learned: Learned, draws: tuple[Array, Array | None]) -> tuple[Learned, Visits]:
             position, noise = draws
@@ -216,9 +223,6 @@ class Replay(Returns):
     def _first_critic(self, problem: Episodes, channels: int) -> Tree:
         view = problem.runner.policy.critic_view
         return self.critic.init(jax.random.key(0), view.encode(view.blank()), channels)
-
-    def _unravel(self, problem: Episodes, memory: Memory) -> Callable[[Array], Tree]:
-        return ravel_pytree(zeros_of(lambda: self._first_critic(problem, len(memory.size))))[1]
 
     def _discount(self, problem: Episodes) -> Array:
         return jnp.minimum(checks.floating(problem.clock.discount), self.decay)

@@ -64,6 +64,7 @@ class Driver:
         position: Position,
         earlier: Metrics,
         bar: bars.Meter,
+        budget: Budget,
         last: int,
         folder: Checkpoint | None,
         callback: Callable[[int, Metrics], None] | None,
@@ -81,7 +82,7 @@ class Driver:
                     began, first = time.perf_counter(), done
                     with deferred(signal.SIGINT, self.donates):
                         following, rows = self.advance(position, min(size, last - done))
-                        size = self._next_size(size, time.perf_counter() - began, bar.budget.seconds_left())
+                        size = self._next_size(size, time.perf_counter() - began, budget.seconds_left())
                         if self._spoiled(following):
                             status, good, following = following.status, int(following.steps) - 1, None
                             following = self._repeated(position, good, folder)._replace(status=status)
@@ -91,7 +92,7 @@ class Driver:
                     bar.show(rows)
                     for index in range(0 if callback is None else done - first):
                         callback(first + index + 1, {name: column[index] for name, column in rows.items()})  # pyright: ignore
-                    due, spent = folder is not None and folder.is_due(position), self._spent(position, rows, bar.budget)
+                    due, spent = folder is not None and folder.is_due(position), self._spent(position, rows, budget)
                     size, due, stop, spent = _agreed(size, due, bool(terminated), spent)
                     if stop:
                         raise KeyboardInterrupt

@@ -128,7 +128,7 @@ def train(
                 )
         meter = bars.Meter(progress, budget, goal, int(start.steps) - first, start.state)
         stack.enter_context(meter.bar)
-        return driver.run(start, earlier, meter, first + steps, folder, callback, errors)
+        return driver.run(start, earlier, meter, budget, first + steps, folder, callback, errors)
 
 
 def _origin(method: Method, run: Params | Run) -> Run:
