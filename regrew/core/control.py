@@ -13,6 +13,7 @@ from regrew.core.closures import hoist
 from regrew.core.types import Array, Tree
 
 _SMALL_LEAF, _LARGE_LEAF = 2**12, 2**20  # entries
+_NARROW = 8  # columns
 
 
 class Scratch(NamedTuple):
@@ -118,6 +119,13 @@ def fold(combine: Any, table: Array) -> Array:
     if table.shape[-1] > 16:
         return combine.reduce(table, axis=-1)
     return functools.reduce(combine, jnp.unstack(table, axis=-1))
+
+
+def small_product(left: Array, right: Array) -> Array:
+    """Returns `left @ right`. Under `vmap` a CPU's product costs 0.6 µs a member, more than a small one's arithmetic."""
+    if right.shape[1] > _NARROW or len(right) > 2 * _NARROW or not devices.on_cpu():
+        return left @ right
+    return functools.reduce(jnp.add, (left[..., index, None] * row for index, row in enumerate(right)))
 
 
 def zeros_of(function: Callable[..., Tree], *args: Tree) -> Tree:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
+from jax.experimental import io_callback
 
 from regrew.core.types import Tree
 
@@ -75,6 +76,28 @@ class _Guarded:
         if results is None:
             results = [np.full(ticket.shape + shape, np.nan if kind.kind == "f" else 1) for shape, kind in self.results]
         return [_packed(np.asarray(result, dtype)) for result, (_, dtype) in zip(results, self.results, strict=True)]
+
+
+def ordered(function: Callable[..., Tree], shapes: Tree, *args: Tree) -> Tree:
+    """An ordered `io_callback`. JAX takes about 45 µs to hand over each argument, so they travel as one of bytes."""
+    leaves, structure = jax.tree.flatten(args)
+    parts = [(leaf.astype(np.uint8) if leaf.dtype == bool else leaf).ravel().view(np.uint8) for leaf in leaves]
+    layout = tuple((leaf.shape, leaf.dtype, len(part)) for leaf, part in zip(leaves, parts, strict=True))
+    return io_callback(_FromBytes(function, structure, layout), shapes, jnp.concatenate(parts), ordered=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _FromBytes:
+    function: Callable[..., Tree]
+    structure: Any
+    layout: tuple[tuple[tuple[int, ...], Any, int], ...]  # each argument's shape, dtype and bytes
+
+    def __call__(self, joined: Any) -> Tree:
+        rest, leaves = np.asarray(joined), []
+        for shape, dtype, size in self.layout:
+            leaves.append(np.ndarray(shape, dtype, rest))
+            rest = rest[size:]
+        return self.function(*self.structure.unflatten(leaves))
 
 
 def _packed(array: Any) -> Any:

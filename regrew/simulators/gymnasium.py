@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 
 from regrew import spaces
 from regrew.core import checks, host, reading
@@ -107,7 +106,7 @@ class Hosted(Simulator):
 
     def _call(self, function: Callable[..., Tree], like: Tree, *args: Tree) -> Tree:
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
-        return host.call(functools.partial(io_callback, ordered=True), _Closing(self, function), shapes, *args)
+        return host.call(host.ordered, _Closing(self, function), shapes, *args)
 
     def _step_shapes(self, lanes: int) -> Tree:
         """Returns those of the rewards and ends, and of the observations, `info` and what lanes see next."""
@@ -145,7 +144,7 @@ class Hosted(Simulator):
 
     def _step_each(self, actions: np.ndarray, alive: np.ndarray) -> Tree:
         lanes, outcomes = np.flatnonzero(alive), np.zeros((3, len(alive)))
-        empty = jax.tree.leaves(_for_lanes(self.shapes, len(alive), np.zeros))
+        empty = [np.zeros((len(alive), *leaf.shape), leaf.dtype) for leaf in jax.tree.leaves(self.shapes)]
         steps = [self.envs[lane].step(values.action_of(self.action_space, actions[lane])) for lane in lanes.tolist()]
         observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
         rewards = [reward if isinstance(reward, float | int) else _reward(reward).item() for reward in rewards]

@@ -6,10 +6,12 @@ Everything is in whitened coordinates z, and the covariance's factor is multipli
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from regrew.core import moments
+from regrew.core.control import anywhere, small_product
 from regrew.core.types import Array
 from regrew.problems.black_box import Gaussian
 
@@ -94,12 +96,14 @@ def adapted(
         return Gaussian(mean, std * scales, None), Paths(size_path, shape_path / scales)
 
     identity = jnp.eye(n, dtype=z.dtype)
-    change = rate * (rank_one * jnp.outer(shape_path, shape_path) + rank_many * (weights * z.T) @ z - shrink * identity)
-    relative = identity + change + jnp.where(ranked, 0, change @ change / 2)  # with its square it is positive definite
+    spread = small_product(weights * z.T, z)
+    change = rate * (rank_one * jnp.outer(shape_path, shape_path) + rank_many * spread - shrink * identity)
+    square = jax.lax.cond(anywhere(~ranked), lambda: jnp.where(ranked, 0, change @ change), lambda: 0 * identity)
+    relative = identity + change + square / 2  # which makes it positive definite
     if bend is not None:
         relative = (identity + bend / 2) @ relative @ (identity + bend / 2)
     root = jnp.linalg.cholesky(relative)
-    factor = gaussian.factor @ root
+    factor = small_product(gaussian.factor, root)
     scales = jnp.linalg.norm(factor, axis=1)
     paths = Paths(size_path, solve_triangular(root, shape_path, lower=True))
     return Gaussian(mean, std * scales, factor / scales[:, None]), paths

@@ -131,7 +131,7 @@ def _next(plan: Plan, old: Gaussian, state: State, model: models.Model | None, k
     count, tied = state.generations + 1, (members & (now.scored.above(state.best) == 0)).sum() > 1
     audit = (((count >= 4) & (count & (count - 1) == 0)) | (tied & ~noise.matters)) & jnp.isfinite(state.best.score)
     return gaussian, state._replace(
-        generation=select(audit, _audited(following, state.best.points), following),
+        generation=where(audit, lambda: _audited(following, state.best.points), following),
         course=course,
         noise=noise,
         archived=jnp.where(restart, 0, state.archived),
