@@ -5,6 +5,7 @@ from regrew.auto import auto
 from regrew.auto.study import Study
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Status
+from regrew.deployment.exporting import export
 from regrew.diagnostics import theory
 from regrew.diagnostics.checker import check
 from regrew.diagnostics.stationarity import stationarity
@@ -60,6 +61,7 @@ __all__ = [
     "evaluate",
     "evolution",
     "expectation",
+    "export",
     "extend",
     "fex",
     "finite_sum",

@@ -1,24 +1,25 @@
 """What `auto` does with long episodes: a quick start that is biased, and then an end that is not."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import optax
 
 from regrew.auto.steps import (
     CENTRED,
-    CLIP,
     DIVERGENCE,
-    EPISODE_STEPS,
-    RADIUS,
     SAMPLES,
     SHORT,
     SHORT_MEMORY,
-    policy_adam,
+    at_divergence,
+    episodes_in_batch,
+    in_trust_region,
+    limited,
     proximal_adam,
 )
-from regrew.core import devices
-from regrew.core.types import Method, Scalar
+from regrew.core import devices, moments
+from regrew.core.types import Array, Method, Params, Scalar, Tree
 from regrew.episodes.replay import replay, settling
 from regrew.episodes.segments import segments
 from regrew.episodes.with_critic import with_critic
@@ -26,69 +27,91 @@ from regrew.estimators.pacing import paced
 from regrew.estimators.reuse import reuse
 from regrew.estimators.staged import staged
 from regrew.problems.base import Traits
+from regrew.prox import Regularizer, sizes
 
 _REPLAY_RATE, _ENDING_RATE = 1e-3, 1e-4  # the first rates of the two stages
 _LEAST_START, _MOST_START = 100_000, 4_000_000  # environment steps
+_EASING = 125  # batches over which a penalty comes to its strength
 
 
-def suits_stages(traits: Traits) -> bool:
+def suits_stages(traits: Traits, regularized: bool) -> bool:
+    """Without replay the first stage loses J's scale, and with it the meaning of a strength or a price."""
     long = traits.time_limited and (traits.steps or 0) > SHORT
-    return bool(traits.replays) or (long and traits.restartable and not (traits.recurrent or traits.critic))
+    plain = not (traits.recurrent or traits.critic or traits.risk)
+    return bool(traits.replays) or (long and traits.restartable and plain and (traits.replayable or not regularized))
 
 
-def in_stages(problem: Any, size: int | None) -> tuple[Method, str]:
+def in_stages(problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None) -> tuple[Method, str]:
     traits = problem.traits
     lanes: int = size or traits.capacity or (8 if devices.on_cpu() or not traits.shardable else 64)
-    first, quick = (_by_replay if traits.replayable else _in_segments)(problem, lanes)
-    second, exact = _on_whole_episodes(problem, size)
     after = min(max(4 * traits.steps**2, _LEAST_START), _MOST_START)  # whole episodes are the noisier, the longer
-    return (
-        staged(first, second, after=after, trial=_LEAST_START),
-        f"{quick}. Once the return stops rising after {after:,} steps, or is below its start after "
-        f"{_LEAST_START:,}: {exact}{CENTRED}",
+    stages = []
+
+    def both(problem: Any) -> Method:
+        stages.append(_by_replay(problem, regularizer, lanes) if traits.replayable else _in_segments(problem, lanes))
+        stages.append(_on_whole_episodes(problem, regularizer, size or episodes_in_batch(traits)))
+        return staged(stages[0][0], stages[1][0], after=after, trial=_LEAST_START)
+
+    method = limited(problem, lanes, limit, both)
+    return method, (
+        f"{stages[0][1]}. Once the return stops rising after {after:,} steps, or is below its start after "
+        f"{_LEAST_START:,}: {stages[1][1]}{CENTRED}"
+        + ("" if limit is None else "; one Lagrange multiplier serves both stages")
     )
 
 
-def _by_replay(problem: Any, lanes: int) -> tuple[Method, str]:
+def _by_replay(problem: Any, regularizer: Regularizer | None, lanes: int) -> tuple[Method, str]:
     if not problem.traits.replays:
         problem = replay(problem, max(SAMPLES // lanes, 16))
     steps = max(problem.traits.replays // 2, 1)
 
     def make(rate: Scalar) -> Method:
-        optimizer = proximal_adam(None, rate, SHORT_MEMORY)
-        return reuse(problem, lanes, optimizer, steps=steps, minibatches=problem.traits.replays)
+        def optimizer(regularizer: Regularizer | None) -> Method:
+            return proximal_adam(regularizer, rate, SHORT_MEMORY)
+
+        own = optimizer(None) if regularizer is None else _eased(sizes.stretched(regularizer, steps), steps, optimizer)
+        return reuse(problem, lanes, own, steps=steps, minibatches=problem.traits.replays)
 
     return paced(make, _REPLAY_RATE, ceiling=lambda count: _REPLAY_RATE * settling(count * SAMPLES)), (
         f"{lanes} lanes with replay; for each batch, {problem.traits.replays} updates of a discounted critic of "
         f"actions and {steps} Adam steps up its values, with a fading bonus for entropy and noise that persists"
+        + ("" if regularizer is None else f"; penalties come to their strength over {_EASING} batches")
     )
+
+
+class _Eased(NamedTuple):
+    inner: Tree
+    informed: Array  # the steps that have had a gradient
+
+
+def _eased(regularizer: Regularizer, steps: int, make: Callable[[Regularizer], Method]) -> Method:
+    """A new critic has no slopes yet, and a penalty that nothing resists would erase the network."""
+
+    def update(updates: Tree, state: _Eased, params: Params = None, **extra: Any) -> tuple[Tree, _Eased]:
+        informed = state.informed + (moments.largest(updates) > 0)
+        share = jnp.minimum(informed / (_EASING * steps), 1) ** 2
+        updates, inner = make(regularizer.scale(share)).update(updates, state.inner, params, **extra)
+        return updates, _Eased(inner, informed)
+
+    return Method(lambda params: _Eased(make(regularizer).init(params), jnp.zeros(())), update)  # pyright: ignore
 
 
 def _in_segments(problem: Any, lanes: int) -> tuple[Method, str]:
     length = 2 * max(SAMPLES // (2 * lanes), 16)
-    problem = segments(problem, length, explore=True, centre=True)
+    make = in_trust_region(segments(problem, length, explore=True, centre=True), lanes, None, 8, 2)
 
     def fading(first: float) -> optax.Schedule:
         return lambda count: first / (1 + count / 30) ** 0.5
 
-    return paced(_clipped(problem, lanes, 8, 2), 1e-3, divergence=fading(DIVERGENCE), ceiling=fading(6e-3)), (
+    return paced(make, 1e-3, divergence=fading(DIVERGENCE), ceiling=fading(6e-3)), (
         f"{lanes} segments of {length} steps with a discounted critic and bonuses for entropy and novelty, "
         "8 clipped Adam steps on each batch, in a trust region"
     )
 
 
-def _on_whole_episodes(problem: Any, size: int | None) -> tuple[Method, str]:
-    episodes: int = size or max(EPISODE_STEPS // problem.traits.steps, problem.traits.capacity or 0, 4)
-    make = _clipped(with_critic(problem, gae_lambda="auto", centre=True), episodes, 4, 1)
-    return paced(make, _ENDING_RATE, divergence=optax.constant_schedule(DIVERGENCE)), (
+def _on_whole_episodes(problem: Any, regularizer: Regularizer | None, episodes: int) -> tuple[Method, str]:
+    make = in_trust_region(with_critic(problem, gae_lambda="auto", centre=True), episodes, regularizer, 4)
+    return at_divergence(problem, make, _ENDING_RATE), (
         f"{episodes} whole episodes with a critic whose λ rises to 1 wherever it shows a bias, "
         "4 clipped Adam steps on each batch, in a trust region"
     )
-
-
-def _clipped(problem: Any, size: int, steps: int, minibatches: int) -> Callable[[Scalar], Method]:
-    def make(rate: Scalar) -> Method:
-        optimizer = policy_adam(None, rate)
-        return reuse(problem, size, optimizer, steps=steps, minibatches=minibatches, clip=CLIP, radius=RADIUS)
-
-    return make

@@ -28,9 +28,9 @@ class _Projected(Wrapper):
         return self.problem.samples(self.sets.prox(params), key, lanes)
 
 
-def sets_of(regularizer: Regularizer | None) -> Regularizer | None:
+def sets_of(regularizer: Regularizer) -> Regularizer | None:
     """Returns the terms that are sets, or None if there are none."""
-    pairs = [] if regularizer is None else zip(regularizer.terms, regularizer.patterns, strict=True)
+    pairs = zip(regularizer.terms, regularizer.patterns, strict=True)
     kept = [(term, patterns) for term, patterns in pairs if term.traits.constraint]
     return Regularizer(*zip(*kept, strict=True)) if kept else None
 

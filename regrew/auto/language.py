@@ -1,12 +1,10 @@
 """What `auto` does with a language model."""
 
-import functools
 from typing import Any
 
 import optax
 
-from regrew.auto.steps import DIVERGENCE, SHORT_MEMORY, proximal_adam, trust_radius
-from regrew.constraints import lagrangian
+from regrew.auto.steps import DIVERGENCE, SHORT_MEMORY, limited, proximal_adam, trust_radius
 from regrew.core.types import Method, Scalar
 from regrew.estimators.pacing import paced
 from regrew.estimators.reuse import reuse
@@ -27,8 +25,8 @@ def on_answers(problem: Any, regularizer: Regularizer | None, limit: Any, size: 
 
     def make(rate: Scalar) -> Method:
         optimizer = proximal_adam(regularizer, rate, SHORT_MEMORY)
-        build = functools.partial(reuse, optimizer=optimizer, steps=1, radius=trust_radius(regularizer))
-        return build(problem, prompts) if limit is None else lagrangian(problem, limit, prompts, estimator=build)
+        options = {"steps": 1, "radius": trust_radius(regularizer)}
+        return limited(problem, prompts, limit, lambda problem: reuse(problem, prompts, optimizer, **options))
 
     make(first)  # which checks the arguments now
     # θ must not outrun a multiplier: answers that have become certain would no longer respond to it.

@@ -11,13 +11,15 @@ from regrew.auto import inside
 from regrew.auto.steps import (
     CENTRED,
     CLIP,
-    DIVERGENCE,
-    EPISODE_STEPS,
     LONG_MEMORY,
     SAMPLES,
     SHORT,
     SHORT_MEMORY,
-    policy_adam,
+    at_divergence,
+    episodes_in_batch,
+    immediate,
+    in_trust_region,
+    limited,
     proximal_adam,
     trust_radius,
 )
@@ -32,9 +34,11 @@ from regrew.estimators.page import page
 from regrew.estimators.perturbation import zeroth_order
 from regrew.estimators.reuse import reuse
 from regrew.estimators.score_function import score_function
+from regrew.problems import risk
 from regrew.problems.base import BaseProblem
 from regrew.prox import Regularizer
 
+_RANKED_EPISODES = 64  # in a batch, at least, where only a few count
 _ALL_ROWS = 4096  # a finite sum no longer than this is one batch
 _LOGGED_ROWS = 1024  # in a batch of a log, where rare rows matter
 _LOGGED_RATE = 0.1  # a faster policy saturates, and then one rare row throws it far
@@ -50,29 +54,33 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
     if traits.segmented:
         size, steps, noun = size or traits.capacity or 8, 4, "segments"
     elif traits.steps is not None:
-        size = size or max(min(EPISODE_STEPS // traits.steps, SAMPLES), traits.capacity or 0, 4)
+        size = size or max(episodes_in_batch(traits), _RANKED_EPISODES * traits.risk)
         problem, steps, noun = _with_fading_bias(problem), 4, "whole episodes with a critic"
     elif traits.only_rows and traits.score_term and not traits.logged and not size and traits.rows <= _ALL_ROWS:
-        size, noun, estimator = traits.rows, "rows", page  # its refreshes are exact, so its noise fades
+        size, noun = traits.rows, "rows"
+        estimator = score_function if traits.risk else page  # whose refreshes are exact, so its noise fades
     elif traits.logged:
         size, noun = size or min(traits.rows, _LOGGED_ROWS), f"rows (imitating the better ones for {_IMITATION} steps)"
         problem = problem.replace(imitation=_fading_imitation)
     elif traits.rows is not None:
         size, noun = size or max(SAMPLES // traits.samples_per_row, 1), "rows"
     size = size or SAMPLES
-    if (sets := None if traits.score_term else inside.sets_of(regularizer)) is not None:
+    if (sets := None if traits.score_term else inside.sets_of(immediate(regularizer))) is not None:
         problem = inside.projected(problem, sets)
     batch = f"{problem.lanes(size).size} {noun}"
 
+    def of_policy(_lengths: None) -> Method:
+        def method(problem: Any) -> Method:
+            return at_divergence(problem, in_trust_region(problem, size, regularizer, steps), 1e-2 / steps)
+
+        return limited(problem, size, limit, method)
+
     def trusted(lengths: Tree) -> Method:
         def make(rate: Scalar) -> Method:
-            plain = traits.steps is None
-            optimizer = (
-                proximal_adam(regularizer, rate, SHORT_MEMORY, lengths) if plain else policy_adam(regularizer, rate)
-            )
-            return reuse(problem, size, optimizer, steps=steps, clip=CLIP, radius=trust_radius(regularizer))
+            optimizer = proximal_adam(regularizer, rate, SHORT_MEMORY, lengths)
+            return reuse(problem, size, optimizer, steps=1, clip=CLIP, radius=trust_radius(regularizer))
 
-        return paced(make, 1e-2 / steps, divergence=optax.constant_schedule(DIVERGENCE), lengths=lengths)
+        return at_divergence(problem, make, 1e-2, lengths)
 
     def chained(lengths: Tree) -> Method:
         def estimating(smoothing: Any) -> Method:
@@ -89,14 +97,15 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
         most = min(most, _LOGGED_RATE) if traits.logged else most
         return paced(make, 1e-2, most=most, lengths=lengths)
 
-    if limit is None and traits.score_term and not traits.only_rows:
-        make, choice = (
-            trusted,
-            f"{batch}, {steps} proximal Adam step{'s' * (steps > 1)} on each batch, in a trust region",
-        )
+    priced = "" if limit is None else " with a Lagrange multiplier"
+    if traits.steps is not None:
+        make, choice = of_policy, f"{batch}, {steps} proximal Adam steps on each batch{priced}, in a trust region"
+    elif limit is None and traits.score_term and not traits.only_rows:
+        make, choice = trusted, f"{batch}, 1 proximal Adam step on each batch, in a trust region"
     else:
-        name = estimator.__name__ + (" with a Lagrange multiplier" if limit is not None else "")
-        make, choice = chained, f"{name} on {batch}, then proximal Adam"
+        make, choice = chained, f"{estimator.__name__}{priced} on {batch}, then proximal Adam"
+    if traits.risk:
+        choice += f"; a quantile is that of the last {risk.POOLED_BATCHES} batches"
     method = make(None)  # which checks the arguments now
     if traits.steps is not None:
         return method, choice + ("" if traits.critic else CENTRED)

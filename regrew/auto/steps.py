@@ -1,19 +1,26 @@
 """The optimizer and the trust region that `auto`'s recipes share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from regrew.constraints import lagrangian
 from regrew.core import moments
 from regrew.core.types import Method, Scalar, Tree
 from regrew.estimators.adam import adam
-from regrew.prox import Regularizer
+from regrew.estimators.pacing import paced
+from regrew.estimators.reuse import reuse
+from regrew.problems.base import Traits
+from regrew.prox import Regularizer, sizes
 from regrew.prox.leaves import flatten, pick
+from regrew.prox.regularizer import or_zero
 from regrew.proximal import proximal
 
 SAMPLES = 256  # in a batch; or steps, in a batch of segments
-EPISODE_STEPS = 2048  # in a batch of whole episodes, if they run to their limit
+_EPISODE_STEPS = 2048  # in a batch of whole episodes, if they run to their limit
 SHORT = 64  # episodes no longer than this are never cut
 DIVERGENCE = 0.03  # for each decision and batch
 RADIUS = 3 * DIVERGENCE
@@ -44,8 +51,37 @@ def policy_adam(regularizer: Regularizer | None, rate: Scalar) -> Method:
 
 def trust_radius(regularizer: Regularizer | None) -> Any:
     """A shortened step would stay outside a set that it starts outside of, and could leave one that is not convex."""
-    if regularizer is None:
+    if not (own := immediate(regularizer)).terms:
         return RADIUS
-    if not regularizer.convex:
+    if not own.convex:
         return None
-    return lambda params: jnp.where(jnp.isfinite(regularizer.value(params)), RADIUS, jnp.inf)
+    return lambda params: jnp.where(jnp.isfinite(own.value(params)), RADIUS, jnp.inf)
+
+
+def immediate(regularizer: Regularizer | None) -> Regularizer:
+    """Returns the terms that hold from the first step on, which a `sparsity` does not."""
+    return sizes.split(or_zero(regularizer))[1]
+
+
+def limited(problem: Any, size: int, limit: Any, method: Callable[[Any], Method]) -> Method:
+    """Returns `method(problem)`, a whole method, under a Lagrange multiplier if there is a limit."""
+    return method(problem) if limit is None else lagrangian(problem, limit, size, estimator=lambda own, _: method(own))
+
+
+def in_trust_region(
+    problem: Any, size: int, regularizer: Regularizer | None, steps: int, minibatches: int = 1
+) -> Callable[[Scalar], Method]:
+    """Returns, for a rate, clipped steps of a policy on each batch."""
+    regularizer = regularizer and sizes.stretched(regularizer, steps)
+    options = {"steps": steps, "minibatches": minibatches, "clip": CLIP, "radius": trust_radius(regularizer)}
+    return lambda rate: reuse(problem, size, policy_adam(regularizer, rate), **options)
+
+
+def at_divergence(problem: Any, make: Callable[[Scalar], Method], rate: float, lengths: Tree = None) -> Method:
+    """Steers the rate by the divergence, and by the moves of θ, though not those of a multiplier."""
+    divergence = optax.constant_schedule(DIVERGENCE)
+    return paced(make, rate, divergence=divergence, lengths=lengths, watched=lambda params: problem.separate(params)[0])
+
+
+def episodes_in_batch(traits: Traits) -> int:
+    return max(min(_EPISODE_STEPS // (traits.steps or 1), SAMPLES), traits.capacity or 0, 4)

@@ -5,6 +5,7 @@ from regrew.constraints.expected_cost import Feasibility, feasibility, lagrangia
 from regrew.constraints.minimization import Solution, minimize
 from regrew.constraints.multipliers import augmented, pi, plain, scale_free
 from regrew.constraints.optimality import KKT, kkt
+from regrew.constraints.risk_limits import chance, cvar
 from regrew.constraints.status import Status
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "Solution",
     "Status",
     "augmented",
+    "chance",
+    "cvar",
     "dual_function",
     "duality_gap",
     "feasibility",

@@ -11,6 +11,7 @@ from regrew.constraints.gauge import Gauge, Window
 from regrew.constraints.multipliers import Rule, Signal, scale_free
 from regrew.constraints.pool import Pool
 from regrew.constraints.priced import Priced, collected, paired, unpaired
+from regrew.constraints.risk_limits import measured
 from regrew.core import checks, programs
 from regrew.core.params import as_params
 from regrew.core.reports import Report, find
@@ -66,7 +67,7 @@ def lagrangian(
 
     Args:
         problem: Any problem with a `cost`.
-        limit: A number, or one for each cost. It may be traced.
+        limit: A number, or one for each cost. It may be traced. `cvar` and `chance` limit a cost's risk instead.
         batch_size: Passed on to the estimator.
         estimator: Called as `estimator(problem, batch_size)`, such as `rg.page`. With
             `functools.partial(rg.reuse, optimizer=...)` the result is a whole method, which nothing follows.
@@ -76,6 +77,7 @@ def lagrangian(
     with its damping term, which the next gradient uses) and "feasible". `feasibility(run)` sums up the end.
     """
     traits_of(problem)
+    problem, limit = measured(problem, limit)
     checks.require("limit", limit, lambda x: x > -np.inf, "a number, or one for each cost")
     if update is not None and not callable(update):
         raise TypeError(f"update must be a rule such as rg.constraints.pi(0.01, 1.0); got {update!r}")

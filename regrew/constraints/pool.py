@@ -24,8 +24,8 @@ class Pool(NamedTuple):
     def pooled(self, new: "Pool", memory: Scalar = 1.0) -> "Pool":
         """Returns the moments of both sets of samples, with these samples' weights multiplied by `memory`."""
         weight = memory * self.weight + new.weight
-        share = new.weight / weight
-        effective = 1 / ((1 - share) ** 2 / jnp.maximum(self.effective, 1) + share**2 / new.effective)
+        share = new.weight / moments.unit(weight)
+        effective = 1 / ((1 - share) ** 2 / jnp.maximum(self.effective, 1) + share**2 / jnp.maximum(new.effective, 1))
         return Pool(weight, *moments.pooled(self[1:3], new[1:3], share), effective)
 
     @property

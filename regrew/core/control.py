@@ -122,7 +122,7 @@ def fold(combine: Any, table: Array) -> Array:
 
 
 def small_product(left: Array, right: Array) -> Array:
-    """Returns `left @ right`. Under `vmap` a CPU's product costs 0.6 µs a member, more than a small one's arithmetic."""
+    """Returns `left @ right`. Under `vmap` a CPU's product costs 0.6 µs a member, more than small sums do."""
     if right.shape[1] > _NARROW or len(right) > 2 * _NARROW or not devices.on_cpu():
         return left @ right
     return functools.reduce(jnp.add, (left[..., index, None] * row for index, row in enumerate(right)))

@@ -78,7 +78,8 @@ def choices(space: spaces.Space, output: Any, mask: Array | None) -> Any:
     assert isinstance(space, spaces.MultiDiscrete)
     sizes, column = space.sizes[..., None], np.arange(space.sizes.max())
     index = np.cumsum(sizes).reshape(sizes.shape) - sizes + np.minimum(column, sizes - 1)
-    return distributions.Categorical(logits[index], column < sizes, space.start, space.sizes.ndim)
+    start = np.broadcast_to(space.start, space.sizes.shape)  # or a batch of scalars would not line up with the choices
+    return distributions.Categorical(logits[index], column < sizes, start, space.sizes.ndim)
 
 
 def _fitted(space: spaces.Space, output: Any, name: str) -> Array:

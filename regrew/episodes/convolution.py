@@ -4,7 +4,9 @@ Inside a loop, XLA's CPU compiler runs the gradient of a convolution many times 
 every step of `train` is inside a loop. A product and its gradient are equally fast anywhere.
 """
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,12 +16,23 @@ from regrew.core import devices
 from regrew.core.types import Array
 
 _CHANNELS_LAST = jax.lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
+_as_products = contextvars.ContextVar("as_products", default=True)
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """Convolutions that are traced in here stay convolutions, for a runtime other than XLA."""
+    token = _as_products.set(False)
+    try:
+        yield
+    finally:
+        _as_products.reset(token)
 
 
 def convolve(images: Array, kernel: Array, strides: Any, padding: Any, **options: Any) -> Array:
     """`jax.lax.conv_general_dilated` as flax calls it. On a CPU, a plain one in two dimensions is a product."""
     dilations = [*(options.get("lhs_dilation") or ()), *(options.get("rhs_dilation") or ())]
-    plain = set(dilations) <= {1} and options.get("feature_group_count", 1) == 1
+    plain = set(dilations) <= {1} and options.get("feature_group_count", 1) == 1 and _as_products.get()
     if not (devices.on_cpu() and plain and options.get("dimension_numbers") == _CHANNELS_LAST):
         return jax.lax.conv_general_dilated(images, kernel, strides, padding, **options)
     if isinstance(padding, str):

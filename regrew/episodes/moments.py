@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from regrew.core import moments
@@ -42,4 +41,4 @@ class Moments(NamedTuple):
 
     def standard(self, values: Array) -> Array:
         """Clipped, since an entry that has never varied has no scale yet."""
-        return jax.lax.clamp(-5.0, (values - self.mean) / self.spread, 5.0)
+        return jnp.clip((values - self.mean) / self.spread, -5.0, 5.0)

@@ -21,7 +21,7 @@ from regrew.episodes.policy import Policy
 from regrew.episodes.rollout import Runner, Steps, log_prob
 from regrew.episodes.signals import Signals
 from regrew.mdp import Tabular
-from regrew.problems import base, surrogate
+from regrew.problems import base, risk, surrogate
 from regrew.problems.lanes import Lanes
 from regrew.simulators.base import Simulator
 from regrew.simulators.tabular import available_actions
@@ -136,6 +136,8 @@ class Episodes(base.BaseProblem):
     runner: Runner
     entropy: Scalar | None
     credit: Returns = Returns()
+    tail: risk.Tail | None = None
+    cost_measures: risk.Measures = ()
     baseline: bool = static(default=True)
     trajectories: bool = static(default=True)  # if not, a sample's x is the totals of its metrics
 
@@ -159,10 +161,20 @@ class Episodes(base.BaseProblem):
             capacity=self.env.capacity,
             replayable=self.runner.policy.standard and self.runner.policy.carry is None and self.entropy is None,
             rooms=self.runner.rooms,
+            risk=any(self._measures),
         )
         return dataclasses.replace(traits, **self.credit.traits)
 
+    @property
+    def _measures(self) -> risk.Measures:
+        return self.tail, *self.cost_measures
+
     def __post_init__(self) -> None:
+        if self.traits.risk and (self.traits.segmented or self.clock.horizon is None or self.entropy is not None):
+            raise ValueError(
+                "a measure of risk ranks the totals of whole episodes, so it needs a time limit (horizon=), and takes "
+                "neither segments, replay nor entropy="
+            )
         if self.traits.segmented and self.traits.recurrent:
             raise ValueError("a recurrent policy learns from whole episodes, not segments; use rg.with_critic")
         if self.traits.segmented and not self.traits.restartable:
@@ -201,10 +213,17 @@ class Episodes(base.BaseProblem):
         return self.credit.lanes(self, size)
 
     def start(self, params: Params, lanes: Lanes) -> Tree:
-        return self.credit.start(self, params, lanes)
+        memory = self.credit.start(self, params, lanes)
+        return (memory, risk.start(self._measures, lanes)) if self.traits.risk else memory
 
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Batch, Tree, Report]:
-        return self.credit.draw(self, params, memory, key, lanes)
+        if not self.traits.risk:
+            return self.credit.draw(self, params, memory, key, lanes)
+        batch, own, report = self.credit.draw(self, params, memory[0], key, lanes)
+        anchors, earlier = risk.anchors(self._measures, batch.returns[:, None], memory[1], lanes)
+        values = risk.applied(self._measures, batch.returns[:, None], anchors)[:, 0]
+        shown = risk.metrics(self._measures, lanes.mean(values), report.metrics.get("cost"))
+        return self._credited_whole(batch, values), (own, earlier), report.with_metrics(**shown)
 
     def slice(self, batch: Batch, index: Array, parts: int) -> Batch:
         return self.credit.slice(self, batch, index, parts)
@@ -252,6 +271,15 @@ class Episodes(base.BaseProblem):
         returns, metrics = jax.tree.map(lanes.mean, (totals.returns, totals.metrics))
         statistics = self.runner.policy.statistics(params, steps.observation, steps.alive, lanes)
         return self.report(returns, metrics, lanes.size, lanes.sum(totals.length), statistics)
+
+    def _credited_whole(self, batch: Batch, values: Array) -> Batch:
+        """A measure of risk is no sum over steps, so there each action is credited with the episode's value."""
+        whole, ahead = values[None], batch.advantages
+        if self.baseline:
+            whole = advantages.leave_one_out(whole, jnp.ones((*whole.shape[:2], 1), bool), batch.lanes)
+        for channel in (channel for channel, measure in enumerate(self._measures) if measure):
+            ahead = ahead.at[..., channel].set(whole[..., channel] * batch.alive)
+        return batch._replace(advantages=ahead, returns=values)
 
     def _earnings(self, steps: Steps) -> Earnings:
         return Earnings(steps.reward + (0 if self.entropy is None else -self.entropy * steps.log_prob), steps.cost)

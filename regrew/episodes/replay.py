@@ -118,9 +118,9 @@ class Replay(Returns):
         shortfall = _each(lambda x: exploration.shortfall(_policy(problem, params, x), unit, memory.informed))(first)
         log_weight, bonus = exploration.steered(memory.log_weight, lanes.mean(shortfall.mean(0)), unit)
 
-        # J's gradient is the sum over an episode's steps of the critic's.
+        # J's gradient is the sum over an episode's steps of the critic's. Until anything has been told apart, it is 0.
         steps = jnp.minimum(memory.tally.length, 1 / (1 - problem.clock.discount + 1e-9))
-        scale = steps * moments.unit(memory.size)
+        scale = steps * moments.unit(memory.size) * memory.size.any()
         weights = unravel(critic.weights)
         batch = Batch(lanes, visits, weights, memory.observations, scale, bonus, memory.tally.returns[: len(scale)])
         return batch, memory._replace(critic=critic, log_weight=log_weight), report
@@ -136,7 +136,7 @@ class Replay(Returns):
             slopes = batch.scale * critic.climbed(batch.critic, state, distribution, visits.noise, batch.bonus)
         else:  # the softmax is of the reward less the charges for costs, so all of the slope is the reward's
             prices = jnp.zeros(len(batch.scale) - 1) if weighting.prices is None else jnp.ravel(weighting.prices)
-            worth = jax.lax.stop_gradient(jnp.append(1, -prices) * batch.scale / batch.scale[0])
+            worth = jax.lax.stop_gradient(jnp.append(1, -prices) * batch.scale / moments.unit(batch.scale[0]))
             options = (visits.options * worth).sum(-1)
             slope = critic.matched(problem.runner.policy, visits.observation, distribution, options, batch.bonus)
             slopes = jnp.zeros((len(slope), len(worth))).at[:, 0].set(batch.scale[0] * slope)

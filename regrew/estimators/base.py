@@ -7,20 +7,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import chain, checks, programs
+from regrew.core import chain, programs
 from regrew.core.control import everywhere, zeros_of
 from regrew.core.params import as_params
 from regrew.core.reports import Report, Status
 from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
+from regrew.problems import risk
 from regrew.problems.base import BaseProblem
 from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import FRESH, Terms, Weighting
 
 
-def configured(problem: BaseProblem, baseline: bool, top: Scalar) -> BaseProblem:
-    """Applies the options that the score-function estimators share."""
-    checks.require("top", top, lambda x: (x > 0) & (x <= 1), "above 0 and at most 1")
-    problem = problem.replace(top=top) if checks.is_traced(top) or top < 1 else problem
+def configured(problem: BaseProblem, baseline: bool, top: Scalar, bottom: Scalar, batches: int = 1) -> BaseProblem:
+    """Applies the options that the score-function estimators share. The quantile of `bottom` is of `batches`."""
+    if tail := risk.tail_of(top, bottom, batches):
+        problem = problem.replace(tail=tail)
     return problem if baseline else problem.replace(baseline=False)
 
 

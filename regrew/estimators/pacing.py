@@ -44,17 +44,19 @@ def paced(
     ceiling: optax.Schedule | None = None,
     most: float = math.inf,
     lengths: Tree = None,
+    watched: Callable[[Params], Params] = lambda params: params,
 ) -> Method:
     """Runs `make(rate)`, steering the rate by rules that need neither the reward's scale nor the run's length.
 
     With `divergence`, the rate follows whatever holds the method's "divergence" metric at that schedule. It stays
     under a ceiling, which is the given schedule or else is learned by comparing θ's moves over successive windows
     of steps: it rises while they agree, up to `most`, and falls about as 1/t once they undo each other. Moves are
-    compared in `lengths`, a tree like the parameters, where the variables differ in their units.
+    compared in `lengths`, a tree like the parameters, where the variables differ in their units. Only the part
+    `watched(params)` is compared.
     """
 
     def init(params: Params) -> State:
-        point, first = trained(as_params(params)), jnp.float32(rate)
+        point, first = trained(watched(as_params(params))), jnp.float32(rate)
         window = None if ceiling else Window(jnp.int32(0), jax.tree.map(jnp.copy, point), optax.tree.zeros_like(point))
         report = Report({"learning_rate": first.copy()})  # each array its own, so that the state can be donated
         return State(make(rate).init(params), jnp.int32(0), first, window, first.copy(), report)
@@ -63,7 +65,7 @@ def paced(
         updates, inner = make(state.rate).update(updates, state.inner, params, **extra)
         report = Report({"learning_rate": state.rate})
         if ceiling is None:
-            state = _compared(state, jax.lax.stop_gradient(trained(as_params(params))), lengths)
+            state = _compared(state, jax.lax.stop_gradient(trained(watched(as_params(params)))), lengths)
         else:
             state = state._replace(ceiling=jnp.float32(ceiling(state.taken)))
         following = jnp.minimum(state.ceiling, most)

@@ -28,6 +28,7 @@ def page(
     *,
     baseline: bool = True,
     top: Scalar = 1,
+    bottom: Scalar = 1,
 ) -> Method:
     """PAGE: a large batch now and then, and between them cheap corrections for the move of θ.
 
@@ -46,8 +47,8 @@ def page(
     if small_batch_size is None and refresh_probability is None:
         size = lanes_of(problem, batch_size).size
         part = min(size, max(2, math.ceil(math.sqrt(size) / 2), size // 128))
-        return _steered(Recursion.of("page", problem, batch_size, part, baseline, top))
-    recursion = Recursion.of("page", problem, batch_size, small_batch_size, baseline, top)
+        return _steered(Recursion.of("page", problem, batch_size, part, baseline, top, bottom))
+    recursion = Recursion.of("page", problem, batch_size, small_batch_size, baseline, top, bottom)
     return by_coin(recursion, refresh_probability, recursion.corrected)
 
 

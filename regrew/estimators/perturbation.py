@@ -29,6 +29,12 @@ class _WithoutLogProb(base.Wrapper):
         return dataclasses.replace(self.problem.traits, score_term=True)
 
 
+def _of_the_mean(problem: base.BaseProblem, name: str) -> base.Traits:
+    if base.traits_of(problem).risk:
+        raise ValueError(f"{name} cannot estimate a measure of risk; give the problem a log_prob, for score_function")
+    return problem.traits
+
+
 class _Pathwise(_WithoutLogProb):
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Any, Tree, Report]:
         return (lanes, key), *self.problem.draw(params, memory, key, lanes)[1:]
@@ -63,7 +69,7 @@ def pathwise(problem: base.BaseProblem, batch_size: int) -> Method:
     >>> float(rg.train(optax.chain(rg.pathwise(problem, 4), optax.sgd(1.0)), 0.0, jax.random.key(0), 1).params)
     2.0
     """
-    traits = base.traits_of(problem)
+    traits = _of_the_mean(problem, "pathwise")
     if traits.critic:
         raise ValueError("pathwise differentiates whole episodes and needs no critic; give it the plain episodes")
     if traits.steps is not None:
@@ -135,5 +141,5 @@ def zeroth_order(
     pairs = -(-checks.count("batch_size", batch_size, least=2) // 2)
     if not callable(smoothing):
         checks.positive("smoothing", smoothing)
-    base.traits_of(problem)
+    _of_the_mean(problem, "zeroth_order")
     return score_function(problem.wrap(lambda problem: _Smoothed(problem, smoothing)), pairs)

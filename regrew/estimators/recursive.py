@@ -45,7 +45,13 @@ class Recursion:
 
     @staticmethod
     def of(
-        name: str, problem: BaseProblem, batch_size: int, small_batch_size: int | None, baseline: bool, top: Scalar
+        name: str,
+        problem: BaseProblem,
+        batch_size: int,
+        small_batch_size: int | None,
+        baseline: bool,
+        top: Scalar,
+        bottom: Scalar,
     ) -> "Recursion":
         large = lanes_of(problem, batch_size, score_term_for=name)
         if problem.traits.segmented:
@@ -54,7 +60,8 @@ class Recursion:
         small = lanes_of(problem, small_batch_size, "small_batch_size")
         if small.size > large.size:
             raise ValueError(f"small_batch_size must be at most batch_size, {large.size}; got {small.size}")
-        return Recursion(base.configured(problem, baseline, top), large, small)
+        # A small batch has no quantile to speak of, so it borrows the outcomes of a large one.
+        return Recursion(base.configured(problem, baseline, top, bottom, batches=2), large, small)
 
     def init(self, params: Params) -> State:
         memory = self.problem.start(params, self.large)
@@ -131,9 +138,10 @@ def hessian_aided(
     *,
     baseline: bool = True,
     top: Scalar = 1,
+    bottom: Scalar = 1,
 ) -> Method:
     """PAGE as printed, with a Hessian-vector product as its correction: no importance weights."""
-    recursion = Recursion.of("hessian_aided", problem, batch_size, small_batch_size, baseline, top)
+    recursion = Recursion.of("hessian_aided", problem, batch_size, small_batch_size, baseline, top, bottom)
     return by_coin(recursion, refresh_probability, recursion.corrected_by_hessian)
 
 
@@ -147,9 +155,10 @@ def srvr_pg(
     *,
     baseline: bool = True,
     top: Scalar = 1,
+    bottom: Scalar = 1,
 ) -> Method:
     """SRVR-PG: refresh every `period` steps (batch_size / small_batch_size by default), and correct between."""
-    recursion = Recursion.of("srvr_pg", problem, batch_size, small_batch_size, baseline, top)
+    recursion = Recursion.of("srvr_pg", problem, batch_size, small_batch_size, baseline, top, bottom)
     due = _every(recursion, period)
     return refreshing(recursion, lambda state, key: due(state), recursion.corrected)
 
@@ -164,9 +173,10 @@ def svrpg(
     *,
     baseline: bool = True,
     top: Scalar = 1,
+    bottom: Scalar = 1,
 ) -> Method:
     """SVRPG: like `srvr_pg`, but every correction starts from the last refresh, not from the last step."""
-    recursion = Recursion.of("svrpg", problem, batch_size, small_batch_size, baseline, top)
+    recursion = Recursion.of("svrpg", problem, batch_size, small_batch_size, baseline, top, bottom)
     due = _every(recursion, period)
 
     def init(params: Params) -> State:
@@ -191,12 +201,13 @@ def storm(
     *,
     baseline: bool = True,
     top: Scalar = 1,
+    bottom: Scalar = 1,
 ) -> Method:
     """STORM: after one refresh, g⁺ = mean g(x, θ⁺) + (1 − a)(g − mean w·g(x, θ)).
 
     a is `forgetting`, small_batch_size / batch_size by default.
     """
-    recursion = Recursion.of("storm", problem, batch_size, small_batch_size, baseline, top)
+    recursion = Recursion.of("storm", problem, batch_size, small_batch_size, baseline, top, bottom)
     forgetting = recursion.small.size / recursion.large.size if forgetting is None else forgetting
     checks.fraction("forgetting", forgetting)
 

@@ -17,17 +17,29 @@ class State(NamedTuple):
 
 @recorded
 @in_rooms
-def score_function(problem: BaseProblem, batch_size: int, *, baseline: bool = True, top: Scalar = 1) -> Method:
+def score_function(
+    problem: BaseProblem, batch_size: int, *, baseline: bool = True, top: Scalar = 1, bottom: Scalar = 1
+) -> Method:
     """Estimates ∇J = E[R ∇log π + ∇R] without bias, from `batch_size` fresh samples a step.
 
-    R has a baseline subtracted, the mean of the batch's other samples, unless `baseline` is False. Followed by
-    `proximal` with SGD, this is Algorithm 1 of Liang and Yang (arXiv 2401.12508).
+    Followed by `proximal` with SGD, this is Algorithm 1 of Liang and Yang (arXiv 2401.12508).
 
-    With `top` below 1 it seeks risk: J is the mean of that best share of the rewards. The batch's own quantile
-    stands for the true one, a bias that vanishes as the batch grows.
+    Args:
+        problem: Any problem with a log-probability.
+        batch_size: Samples, rows, episodes or lanes for each step.
+        baseline: Whether to subtract from R the mean of the batch's other samples.
+        top: Below 1, it seeks risk: J is the mean of that best share of the rewards. The batch's own quantile
+            stands for the true one, a bias that vanishes as the batch grows.
+        bottom: Below 1, it shuns risk: J is likewise the mean of that worst share, the conditional value at risk.
+
+    Returns:
+        An optax transform that emits −∇J. Follow it with any optimizer.
+
+    >>> import optax, regrew as rg
+    >>> method = optax.chain(rg.score_function(rg.episodes("CartPole-v1"), 64, bottom=0.25), optax.adam(1e-2))
     """
     lanes = lanes_of(problem, batch_size, score_term_for="score_function")
-    problem = base.configured(problem, baseline, top)
+    problem = base.configured(problem, baseline, top, bottom)
 
     def init(params: Params) -> State:
         memory = problem.start(params, lanes)

@@ -15,8 +15,10 @@ from regrew.core.types import Array, Key, Params, Tree
 from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import Terms, Weighting
 
+_RANKED = "rg.Problem, rg.conditional, rg.finite_sum or rg.episodes"
 _OPTIONS = {
-    "top": "top ranks samples that have one reward each, so it needs rg.Problem, rg.conditional or rg.finite_sum",
+    "tail": f"top and bottom rank samples that have one reward each, so they need {_RANKED}",
+    "cost_measures": f"a limit on a cost's risk needs {_RANKED}",
     "credit": "a critic needs a problem made by rg.episodes",
     "log_prob": "problem must be made by rg.performative.problem or a shift",
 }
@@ -58,6 +60,7 @@ class Traits:
         only_rows: Nothing is random but the choice of rows, so a batch of all of them is exact.
         logged: The rows were drawn by another policy, and are reweighted.
         search: Its parameters are a search distribution over the arguments of a black box.
+        risk: The reward or a cost counts by a tail or a chance, and not by its mean.
         steps: For episodes, the steps of each that does not terminate; else None.
         time_limited: Episodes end after those steps.
         recurrent: The policy has a memory.
@@ -82,6 +85,7 @@ class Traits:
     only_rows: bool = False
     logged: bool = False
     search: bool = False
+    risk: bool = False
     steps: int | None = None
     time_limited: bool = False
     recurrent: bool = False

@@ -11,8 +11,8 @@ from regrew.core import checks, moments
 from regrew.core.control import map_in_parts
 from regrew.core.parts import static
 from regrew.core.reports import Report
-from regrew.core.types import Array, Key, Params, Scalar, Tree
-from regrew.problems import base, surrogate
+from regrew.core.types import Array, Key, Params, Tree
+from regrew.problems import base, risk, surrogate
 from regrew.problems.data import Rows
 from regrew.problems.host import HostScore
 from regrew.problems.lanes import Lanes
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     score: Array
     values: Array  # reward and costs, as drawn
     advantages: Array
-    threshold: Array | None  # the reward from which a sample counts, if the problem seeks risk
+    anchors: list[Tree]  # of the measures of risk
 
 
 class Problem(base.BaseProblem):
@@ -45,7 +45,7 @@ class Problem(base.BaseProblem):
         cost: `(params, x) -> scalar or vector`, for constraints.
         metrics: `(params, x) -> dict`, averaged over each batch into the history.
         data, samples_per_input, only_rows: Set by `conditional` and its kin.
-        baseline, top: Set by an estimator, from its options of those names.
+        baseline, tail, cost_measures: Set by an estimator, from its `baseline`, `top`, `bottom` and `limit`.
 
     >>> import jax, regrew as rg
     >>> problem = rg.Problem(
@@ -68,7 +68,8 @@ class Problem(base.BaseProblem):
     samples_per_input: int = static(default=1)
     only_rows: bool = static(default=False)
     baseline: bool = static(default=True)
-    top: Scalar | None = None
+    tail: risk.Tail | None = None
+    cost_measures: risk.Measures = ()
 
     def __post_init__(self) -> None:
         for name in ("sample", "log_prob", "reward", "score", "cost", "metrics"):
@@ -89,24 +90,33 @@ class Problem(base.BaseProblem):
             rows=self.data and self.data.size,
             samples_per_row=self.samples_per_input,
             only_rows=self.only_rows,
+            risk=any(self._measures),
         )
+
+    @property
+    def _measures(self) -> risk.Measures:
+        return self.tail, *self.cost_measures
+
+    def start(self, params: Params, lanes: Lanes) -> Tree:
+        return risk.start(self._measures, lanes)
 
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Batch, Tree, Report]:
         rows, x, score = self._scored(params, key, lanes)
         reward, cost = self._outcome(params, x, rows, score)
-        threshold = None if self.top is None else self._quantile(reward, 1 - self.top, lanes)
-        values, log_prob = base.channels(self._tail(reward, threshold), cost), self._log_prob(params, x, rows)
-        batch = Batch(lanes, rows, x, log_prob, score, values, self._centred(values, lanes), threshold)
+        anchors, memory = risk.anchors(self._measures, outcomes := base.channels(reward, cost), memory, lanes)
+        values, log_prob = risk.applied(self._measures, outcomes, anchors), self._log_prob(params, x, rows)
+        batch = Batch(lanes, rows, x, log_prob, score, values, self._centred(values, lanes), anchors)
 
         def mean(values: Array) -> Array:
             return lanes.mean(checks.floating(values).mean(1))
 
         report = base.draw_report(mean(reward), jax.tree.map(mean, cost), lanes.size * self.samples_per_input)
+        report = report.with_metrics(**risk.metrics(self._measures, mean(values), report.metrics.get("cost")))
         return batch, memory, report.with_metrics(**jax.tree.map(mean, self._metrics(params, x, rows)))
 
     def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
         reward, cost = self._outcome(params, batch.x, batch.rows, batch.score)
-        values = base.channels(self._tail(reward, batch.threshold), cost)
+        values = risk.applied(self._measures, base.channels(reward, cost), batch.anchors)
         log_prob, shares = self._log_prob(params, batch.x, batch.rows), batch.lanes.shares(reward.mean(1))
         if log_prob is None:
             return surrogate.terms(batch.lanes, values.mean(1))._replace(reward=shares)
@@ -126,18 +136,6 @@ class Problem(base.BaseProblem):
         rows, x, score = self._scored(params, key, lanes)
         samples = base.Samples(x, self._log_prob(params, x, rows), *self._outcome(params, x, rows, score))
         return samples if self.samples_per_input > 1 else jax.tree.map(lambda leaf: leaf[:, 0], samples)
-
-    def _quantile(self, reward: Array, level: Scalar, lanes: Lanes) -> Array:
-        """Returns the quantile within each row, if it has several samples, and else that of the batch."""
-        if self.samples_per_input > 1:
-            return jnp.quantile(reward, level, axis=1, keepdims=True)
-        return jnp.quantile(lanes.gathered(reward), level)
-
-    def _tail(self, reward: Array, threshold: Array | None) -> Array:
-        """The mean of the best rewards is the least of q + E(R − q)₊ / top, at the quantile, so q can be held fixed."""
-        if threshold is None or self.top is None:
-            return reward
-        return jax.lax.stop_gradient(threshold) + jax.nn.relu(reward - jax.lax.stop_gradient(threshold)) / self.top
 
     def _scored(self, params: Params, key: Key, lanes: Lanes) -> tuple[tuple[Tree, ...], Tree, Array]:
         rows, repeats = (), self.samples_per_input

@@ -90,7 +90,7 @@ def shard(problem: base.BaseProblem, mesh: Mesh) -> Sharded:
     """Returns the same problem with its batches split over every device of `mesh`.
 
     For one key the samples are those of one device, whether or not the batch divides evenly. Each device sees all
-    the parameters and data, and the devices exchange only sums (and the rewards, for an estimator's `top`).
+    the parameters and data, and the devices exchange only sums (and the outcomes, to find a quantile).
     """
     if base.traits_of(problem).sharded:
         raise ValueError("this problem is sharded already; shard its .problem to use another mesh")

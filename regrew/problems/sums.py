@@ -26,7 +26,7 @@ class FiniteSum(Problem):
 
     @property
     def traits(self) -> base.Traits:
-        return base.Traits(rows=self.data.size, only_rows=True)
+        return base.Traits(rows=self.data.size, only_rows=True, risk=any(self._measures))
 
     def lanes(self, size: int) -> Lanes:
         return Lanes(min(size, self.data.size))
@@ -81,8 +81,8 @@ class Logged(FiniteSum):
     imitation: Callable[[Array], Scalar] | None = static(default=None)  # the schedule of `auto`'s warm start
 
     def __post_init__(self) -> None:
-        if self.top is not None:
-            raise ValueError("top would rank a log's weighted rewards, whose best share is not the policy's")
+        if any(self._measures):
+            raise ValueError("top and bottom would rank a log's weighted rewards, whose tails are not the policy's")
 
     @property
     def traits(self) -> base.Traits:

@@ -23,6 +23,7 @@ from regrew.prox.optimality import gradient_mapping, subdifferential_distance
 from regrew.prox.polyhedra import polyhedron
 from regrew.prox.regularizer import Regularizer
 from regrew.prox.sequences import fused_lasso, monotone, sorted_l1, total_variation
+from regrew.prox.sizes import sparsity
 from regrew.prox.spectral import low_rank, nuclear_ball, nuclear_norm, orthogonal, psd_cone, spectral_ball
 from regrew.prox.thresholds import l1_ball, linf_norm, simplex
 
@@ -69,6 +70,7 @@ __all__ = [
     "simplex",
     "sorted_l1",
     "sparse_group_lasso",
+    "sparsity",
     "spectral_ball",
     "sphere",
     "squared_l2",

@@ -100,7 +100,8 @@ def _largest_with(k: int, kept_from: Callable[[Array], Array], count: Array, hig
     return low, count
 
 
-def _keep_largest(x: Array, k: int) -> Array:
+def keep_largest(x: Array, k: int) -> Array:
+    """Zeroes all but the k largest entries of each row."""
     n = x.shape[-1]
     if k == 0 or k >= n:
         return x if k else jnp.zeros_like(x)
@@ -124,7 +125,7 @@ def _keep_largest(x: Array, k: int) -> Array:
     return jnp.where(kept(_largest_with(k, kept, count, jnp.full_like(high, n))[0]), x, 0)
 
 
-_TOP_K = Rule("top_k", _keep_largest, convex=False)
+_TOP_K = Rule("top_k", keep_largest, convex=False)
 
 
 def top_k(k: int, axis: Axis = None) -> Regularizer:

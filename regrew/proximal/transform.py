@@ -10,12 +10,14 @@ from regrew.core.settings import recorded
 from regrew.core.types import Array, Method, Params, Scalar, Tree
 from regrew.prox.leaves import Leaves, each, flatten, pick, replace, same_step
 from regrew.prox.regularizer import Regularizer
+from regrew.prox.sizes import split
 from regrew.prox.sums import Sum
 from regrew.proximal import metric as metrics
 from regrew.proximal import optimizers
 from regrew.proximal import subgradient as carried
 from regrew.proximal import updates as shared
 from regrew.proximal.optimizers import Factory, Form
+from regrew.proximal.pruning import pruning
 from regrew.proximal.updates import Rate, Stored, named, stored
 
 
@@ -90,6 +92,13 @@ def proximal(
         of the parameters.
     """
     regularizer, learning_rate = shared.checked(regularizer, learning_rate)
+    sizes, others = split(regularizer)
+    if sizes.terms:
+        return pruning(sizes, lambda penalty: _proximal(others + penalty, learning_rate, optimizer, metric))
+    return _proximal(regularizer, learning_rate, optimizer, metric)
+
+
+def _proximal(regularizer: Regularizer, learning_rate: Rate, optimizer: Factory, metric: bool) -> Method:
     inner = optimizers.build(optimizer, learning_rate)
 
     def init(params: Params) -> ProximalState:
