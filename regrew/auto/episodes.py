@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import optax
 
+from regrew.auto.averaging import averaged
 from regrew.auto.steps import (
     CENTRED,
     DIVERGENCE,
@@ -20,6 +21,7 @@ from regrew.auto.steps import (
 )
 from regrew.core import devices, moments
 from regrew.core.types import Array, Method, Params, Scalar, Tree
+from regrew.episodes.networks import default_critic
 from regrew.episodes.replay import replay, settling
 from regrew.episodes.segments import segments
 from regrew.episodes.with_critic import with_critic
@@ -29,7 +31,7 @@ from regrew.estimators.staged import staged
 from regrew.problems.base import Traits
 from regrew.prox import Regularizer, sizes
 
-_REPLAY_RATE, _ENDING_RATE = 1e-3, 1e-4  # the first rates of the two stages
+_REPLAY_RATE, _ENDING_RATE = 1e-3, 3e-4  # the first rates of the two stages
 _LEAST_START, _MOST_START = 100_000, 4_000_000  # environment steps
 _EASING = 125  # batches over which a penalty comes to its strength
 
@@ -52,11 +54,12 @@ def in_stages(problem: Any, regularizer: Regularizer | None, limit: Any, size: i
         stages.append(_on_whole_episodes(problem, regularizer, size or episodes_in_batch(traits)))
         return staged(stages[0][0], stages[1][0], after=after, trial=_LEAST_START)
 
-    method = limited(problem, lanes, limit, both)
+    method = averaged(limited(problem, lanes, limit, both), regularizer)
     return method, (
         f"{stages[0][1]}. Once the return stops rising after {after:,} steps, or is below its start after "
         f"{_LEAST_START:,}: {stages[1][1]}{CENTRED}"
         + ("" if limit is None else "; one Lagrange multiplier serves both stages")
+        + ". The result is an average of the latest iterates"
     )
 
 
@@ -110,8 +113,9 @@ def _in_segments(problem: Any, lanes: int) -> tuple[Method, str]:
 
 
 def _on_whole_episodes(problem: Any, regularizer: Regularizer | None, episodes: int) -> tuple[Method, str]:
-    make = in_trust_region(with_critic(problem, gae_lambda="auto", centre=True), episodes, regularizer, 4)
+    problem = with_critic(problem, gae_lambda="auto", critic=default_critic(), centre=True)
+    make = in_trust_region(problem, episodes, regularizer, 8, min(episodes, 2))
     return at_divergence(problem, make, _ENDING_RATE), (
         f"{episodes} whole episodes with a critic whose λ rises to 1 wherever it shows a bias, "
-        "4 clipped Adam steps on each batch, in a trust region"
+        "8 clipped Adam steps on each batch, in a trust region"
     )

@@ -1,6 +1,7 @@
 """A learned critic of actions, Q(s, a), and the way in which it would have a policy move."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ from regrew.core.parts import Part, static
 from regrew.core.types import Array, Key, Tree
 from regrew.episodes import actions, exploration, networks
 from regrew.episodes.policy import Policy
+
+_INERTIA = 0.5  # τ, over the spread of Q among the actions that the policy takes
 
 
 class Weights(NamedTuple):
@@ -66,7 +69,8 @@ class ActionValues(Part):
 class OfAmounts(ActionValues):
     """For continuous actions, which the network takes. The policy climbs its derivative.
 
-    A climber seeks out a critic's errors. So there are two critics, and the one that promises less reward counts.
+    A climber seeks out a critic's errors. So there are two critics, and in their targets the one that promises less
+    reward counts. The policy climbs their mean, since the lesser would keep it from all that it has not tried.
     """
 
     def init(self, key: Key, observation: Tree, channels: int) -> list[Weights]:
@@ -82,16 +86,19 @@ class OfAmounts(ActionValues):
         return jnp.stack([self._terms(own, state, standard)[:, 0] for own in weights]), None
 
     def of_policy(self, weights: list[Weights], state: Situation, distribution: Any, noise: Array) -> Array:
-        rounded = isinstance(distribution, distributions.RoundedNormal)  # whose rounding has no derivative
-        kind = distributions.ClippedNormal if rounded else type(distribution)
-        first, second = self.of_actions(weights, state, kind.from_noise(distribution, noise))[0]
+        first, second = self._of_sample(weights, state, distribution, noise)
         return ((first + second) / 2).at[:, 0].set(jnp.minimum(first, second)[:, 0])
 
     def climbed(self, weights: list[Weights], state: Situation, distribution: Any, noise: Array, bonus: Array) -> Array:
         """Returns the policy's values, with a `bonus` for its spread."""
         assert self.unit is not None
         spread = jax.vmap(exploration.spread_bonus, (0, None))(distribution, self.unit)
-        return self.of_policy(weights, state, distribution, noise).at[:, 0].add(bonus * spread)
+        return self._of_sample(weights, state, distribution, noise).mean(0).at[:, 0].add(bonus * spread)
+
+    def _of_sample(self, weights: list[Weights], state: Situation, distribution: Any, noise: Array) -> Array:
+        rounded = isinstance(distribution, distributions.RoundedNormal)  # whose rounding has no derivative
+        kind = distributions.ClippedNormal if rounded else type(distribution)
+        return self.of_actions(weights, state, kind.from_noise(distribution, noise))[0]
 
 
 class OfChoices(ActionValues):
@@ -113,18 +120,37 @@ class OfChoices(ActionValues):
             return self._weighed(weights, state, jax.nn.sigmoid(distribution.logits).reshape(len(state.ending), -1))[0]
         return self._weighed(weights, state, self._end_to_end(jnp.exp(distribution.log_probs)))[0]
 
-    def matched(self, policy: Policy, observation: Tree, distribution: Any, options: Array, bonus: Array) -> Array:
-        """Returns the policy's cross-entropy with softmax(Q / bonus), negated and in Q's unit, (samples,).
+    def matched(self, policy: Any, valued: Any, bonus: Array, mean: Callable[[Array], Array]) -> Array:
+        """Returns the policy's cross-entropy with a step of mirror descent from it, negated and in Q's unit.
 
-        That softmax maximizes Q with a `bonus` for entropy. Near it the two objectives agree; far from it this one
-        keeps its slope where the policy has all but given up an action.
+        The step is to π^τ·exp(Q), to the power 1 / (τ + bonus). It rests at softmax(Q / bonus), which maximizes Q
+        with a `bonus` for entropy. Steps add up, so the critic's noise averages out; and unlike the gradient of the
+        mean of Q, one keeps its slope where the policy has all but given up an action.
+
+        Args:
+            policy: Its distributions.
+            valued: The same kind of distributions, with Q for logits.
+            bonus: See above.
+            mean: Averages one value for each state over the whole batch.
         """
-        best = jax.vmap(policy.choices)(observation, options / bonus)
-        if isinstance(best, distributions.Bits):
-            terms = jax.nn.sigmoid(best.logits) * distribution.logits - jax.nn.softplus(distribution.logits)
-        else:
-            terms = jnp.exp(best.log_probs) * jnp.where(jnp.isneginf(best.log_probs), 0, distribution.log_probs)
-        return bonus * terms.reshape(len(options), -1).sum(1)
+        bits, held = isinstance(policy, distributions.Bits), jax.lax.stop_gradient(policy)
+
+        def log_probs(distribution: Any) -> Array:
+            """(samples, choices, options)"""
+            table = (
+                jax.nn.log_sigmoid(distribution.logits[..., None] * np.array([-1, 1]))
+                if bits
+                else distribution.log_probs
+            )
+            return table.reshape(len(table), -1, table.shape[-1])
+
+        allowed = jnp.isfinite(log_probs(held))
+        old, values = (jnp.where(allowed, log_probs(one), 0) for one in (held, valued))
+        chances = jnp.exp(old) * allowed
+        centred = values - (chances * values).sum(-1, keepdims=True)
+        step = _INERTIA * jnp.sqrt(mean((chances * centred**2).sum(-1).mean(1)))
+        target = jax.nn.softmax((values + step * old) / (step + bonus), where=allowed)
+        return (step + bonus) * (target * jnp.where(allowed, log_probs(policy), 0)).sum((1, 2))
 
     def _weighed(self, weights: Weights, state: Situation, shares: Array) -> tuple[Array, Array]:
         terms = self._terms(weights, state)

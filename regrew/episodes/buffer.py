@@ -45,10 +45,14 @@ def written(ring: Rows, new: Rows, segments: Array) -> Rows:
 
 
 def positions(ring: Rows, segments: Array, length: int, keys: Key, shape: tuple[int, ...], reach: int) -> Array:
-    """Draws rows, (*shape, lanes), that have `reach` later ones. Each lane draws its own, so any split agrees."""
+    """Draws rows, (*shape, lanes), that have `reach` later ones. Each lane draws its own, so any split agrees.
+
+    Half are from the newest quarter: those show where the policy goes now, and their later actions are like its own.
+    """
     rows = ring.time.shape[1]
     kept, end = jnp.minimum(segments, rows // length) * length, segments % (rows // length) * length
-    ages = jax.vmap(lambda key: jax.random.randint(key, shape, reach + 1, kept + 1), out_axes=-1)(keys)
+    shares = jax.vmap(lambda key: jax.random.uniform(key, shape), out_axes=-1)(keys) ** 2
+    ages = jnp.minimum(reach + 1 + ((kept - reach) * shares).astype(jnp.int32), kept)
     return (end - ages) % rows
 
 

@@ -14,8 +14,7 @@ from regrew import distributions
 from regrew.core.types import Array, Key
 from regrew.problems.lanes import Lanes
 
-_LEAST_WEIGHT, _FIRST_WEIGHT = 1e-3, 0.03  # of the bonus, beside rewards of size 1
-_MOST_FOR_CHOICES, _MOST_FOR_SPREADS = 0.1, 0.3
+_LEAST_WEIGHT, _FIRST_WEIGHT, _MOST_WEIGHT = 1e-3, 0.03, 0.3  # of the bonus, beside rewards of size 1
 _INTEGRAL, _PROPORTIONAL = 0.2, 2.0  # the gains that steer the weight's logarithm
 _WALL = 10  # how steeply the bonus falls for a mean outside the box
 _FADING = 10_000  # steps
@@ -33,7 +32,7 @@ def spread_bonus(distribution: Any, unit: Array) -> Array:
 def shortfall(distribution: Any, unit: Array | None, steps: Array) -> Array:
     """Returns how much less random one distribution is than it should be."""
     if unit is not None:
-        return jnp.log(0.1 + 0.7 / (1 + steps / (2 * _FADING))) - _log_spread(distribution, unit).mean()
+        return jnp.log(0.03 + 0.77 / (1 + steps / (2 * _FADING))) - _log_spread(distribution, unit).mean()
     if isinstance(distribution, distributions.Bits):
         most = distribution.logits.size * np.log(2)
     else:
@@ -46,11 +45,11 @@ def first_log_weight() -> Array:
     return jnp.log(jnp.array(_FIRST_WEIGHT, float))
 
 
-def steered(log_weight: Array, shortfall: Array, unit: Array | None) -> tuple[Array, Array]:
+def steered(log_weight: Array, shortfall: Array) -> tuple[Array, Array]:
     """Returns the new slow part of the bonus's weight, and the weight to use now."""
-    shortfall, most = jnp.clip(shortfall, -0.5, 0.5), _MOST_FOR_CHOICES if unit is None else _MOST_FOR_SPREADS
-    log_weight = jnp.clip(log_weight + _INTEGRAL * shortfall, np.log(_LEAST_WEIGHT), np.log(most))
-    return log_weight, jnp.minimum(jnp.exp(log_weight + _PROPORTIONAL * shortfall), most)
+    shortfall = jnp.clip(shortfall, -0.5, 0.5)
+    log_weight = jnp.clip(log_weight + _INTEGRAL * shortfall, np.log(_LEAST_WEIGHT), np.log(_MOST_WEIGHT))
+    return log_weight, jnp.minimum(jnp.exp(log_weight + _PROPORTIONAL * shortfall), _MOST_WEIGHT)
 
 
 def holds(key: Key, lanes: Lanes, unit: Array | None, steps: Array, length: int) -> Array:

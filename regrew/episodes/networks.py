@@ -1,5 +1,6 @@
 """Linen and nnx modules as pure functions of their weights."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from regrew.episodes.observations import View
 class Network(NamedTuple):
     init: Callable[..., tuple[Tree, Tree]]  # (key, *inputs) -> weights, untrained arrays
     apply: Callable[..., Any]  # (weights, untrained arrays, *inputs) -> output
+    trunk: Callable[[Tree, Tree, Tree], Array] | None = None  # likewise, for the features that critics share
 
 
 def pure(module: Any) -> Network:
@@ -124,6 +126,26 @@ def first_features(network: Network, key: Key, *inputs: Tree) -> tuple[Tree, int
     return weights, jax.eval_shape(lambda: network.apply(weights, {}, *inputs)).size
 
 
+def on_trunk(trunk: Network, head: Network) -> Network:
+    """Returns the network whose last input passes through `trunk`. Its arrays are under "trunk" and "head"."""
+
+    def init(key: Key, *inputs: Tree) -> tuple[Tree, Tree]:
+        first, second = jax.random.split(key)
+        below = trunk.init(first, inputs[-1])
+        above = head.init(second, *inputs[:-1], trunk.apply(*below, inputs[-1]))
+        weights, untrained = ({"trunk": lower, "head": upper} for lower, upper in zip(below, above, strict=True))
+        return weights, untrained
+
+    def features(weights: Tree, untrained: Tree, observation: Tree) -> Array:
+        return trunk.apply(weights.get("trunk", {}), untrained.get("trunk", {}), observation)
+
+    def apply(weights: Tree, untrained: Tree, *inputs: Tree) -> Any:
+        shared = features(weights, untrained, inputs[-1])
+        return head.apply(weights.get("head", {}), untrained.get("head", {}), *inputs[:-1], shared)
+
+    return Network(init, apply, features)
+
+
 def with_frozen(network: Network, is_frozen: Callable[[str], Any]) -> Network:
     """Moves the weights whose path `is_frozen` among the untrained arrays, where nothing can change them."""
     from flax import traverse_util
@@ -140,8 +162,9 @@ def with_frozen(network: Network, is_frozen: Callable[[str], Any]) -> Network:
             "rest": untrained,
         }
 
-    def apply(weights: Tree, untrained: Tree, *inputs: Tree) -> Any:
+    def thawed(function: Callable[..., Any], weights: Tree, untrained: Tree, *inputs: Tree) -> Any:
         flat = traverse_util.flatten_dict(weights) | traverse_util.flatten_dict(untrained["frozen"])
-        return network.apply(traverse_util.unflatten_dict(flat), untrained["rest"], *inputs)
+        return function(traverse_util.unflatten_dict(flat), untrained["rest"], *inputs)
 
-    return Network(init, apply)
+    trunk = network.trunk and functools.partial(thawed, network.trunk)
+    return Network(init, functools.partial(thawed, network.apply), trunk)

@@ -41,6 +41,10 @@ class View:
     def blank(self) -> Tree:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.example)
 
+    def whole(self, states: spaces.Discrete | None) -> "View":
+        """Returns the view that hides nothing."""
+        return dataclasses.replace(self, states=states, hidden=())
+
     def visible(self, observation: Tree) -> Tree:
         if not self.hidden:
             return observation

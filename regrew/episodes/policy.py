@@ -16,7 +16,7 @@ from regrew.core.params import LATEST_DESIGN, Design, PolicyParams, design_of, m
 from regrew.core.parts import Part, static
 from regrew.core.types import Array, Key, Tree
 from regrew.episodes import actions, networks
-from regrew.episodes.observations import View, privileged_names
+from regrew.episodes.observations import View, flat, privileged_names
 from regrew.problems.lanes import Lanes
 from regrew.prox.leaves import matcher
 from regrew.simulators.base import Simulator
@@ -38,7 +38,7 @@ class Policy(Part):
     carry: Tree
     log_std: Any
     earlier: "Policy | None" = None
-    standard: bool = static(default=True)  # whether the distribution is ours, and not one that the network returns
+    ours: bool = static(default=True)  # whether the distribution is ours, and not one that the network returns
 
     @staticmethod
     def of(
@@ -52,16 +52,18 @@ class Policy(Part):
             raise ValueError(f"an action mask needs Discrete or MultiDiscrete actions; got {env.actions}")
         if network is None and fields["carry"] is not None:
             raise ValueError("carry is the first state of a recurrent network, and no network was given")
+        if (trunk := fields.pop("trunk")) is not None and network is None:
+            raise ValueError("a trunk gives its features to a network of your own, and none was given")
         fields |= {"mask": mask, "log_std": actions.first_log_std(env.actions, std)}
 
         def designed(design: Design, hidden: tuple[str, ...]) -> Policy:
             states = env.observations if design.network >= env.one_hot_since else None
             view = View(example, states, hidden, arranged=design.network > 1)
             made = networks.pure(network or networks.default_policy(design.network, view, env.actions))
+            made = made if trunk is None else networks.on_trunk(networks.pure(trunk), made)
             made = made if frozen is None else networks.with_frozen(made, matcher(frozen))
-            whole = dataclasses.replace(view, states=env.observations, hidden=())
             standard = network is None and states is None if normalize is None else normalize
-            return Policy(env.actions, view, whole, made, design, standard, **fields)
+            return Policy(env.actions, view, view.whole(env.observations), made, design, standard, **fields)
 
         if network is None:
             policy = dataclasses.replace(designed(LATEST_DESIGN, hidden), earlier=designed(Design(), ()))
@@ -72,7 +74,10 @@ class Policy(Part):
             return policy
         if first is not None:
             policy._warn_if_stuck(env)
-        return dataclasses.replace(policy, standard=policy._is_standard())
+        if trunk is not None:
+            shared = jax.eval_shape(lambda: policy.for_critic(policy.init(jax.random.key(0)), policy.view.blank()))
+            policy = dataclasses.replace(policy, critic_view=View(shared, None))
+        return dataclasses.replace(policy, ours=policy._has_our_distribution())
 
     def init(self, key: Key) -> PolicyParams:
         inputs = self._blank_inputs()
@@ -99,9 +104,7 @@ class Policy(Part):
         """Returns the next carry and the distribution, for one observation."""
         if (own := self.of_design(params)) is not self:
             return own(params, carry, observation)
-        statistics, view = jax.lax.stop_gradient(params.statistics or {}), self.view
-        inputs = view.standard(statistics["observations"], observation) if self.normalize else view.encode(observation)
-        untrained = statistics.get("network", {})
+        untrained, inputs = self._inputs(params, observation)
         if self.carry is None:
             output = self.network.apply(params.weights, untrained, inputs)
         else:
@@ -118,9 +121,15 @@ class Policy(Part):
         """Returns the distribution of discrete actions that has these logits, under the observation's mask."""
         return actions.choices(self.actions, logits, self.mask and self.mask(self.view.visible(observation)))
 
-    def encode(self, observation: Tree) -> Tree:
-        """Returns what a critic sees, which includes the privileged entries."""
-        return self.critic_view.encode(observation)
+    def for_critic(self, params: PolicyParams, observation: Tree) -> Tree:
+        """Returns a critic's observation: the whole one, or else the trunk's features and the privileged entries.
+
+        No gradient flows back through them, so θ follows J − G alone.
+        """
+        if self.network.trunk is None:
+            return observation
+        features = self.network.trunk(params.weights, *self._inputs(params, observation))
+        return jax.lax.stop_gradient(flat([features, *(observation[name] for name in self.view.hidden)]))
 
     def statistics(self, params: PolicyParams, observations: Tree, weights: Array, lanes: Lanes) -> Tree:
         """Returns the statistics after seeing (time, lanes) observations, or None if it keeps none."""
@@ -129,12 +138,18 @@ class Policy(Part):
         updated = own.view.updated(params.statistics["observations"], observations, weights, lanes)
         return params.statistics | {"observations": updated}
 
+    def _inputs(self, params: PolicyParams, observation: Tree) -> tuple[Tree, Tree]:
+        """Returns the network's untrained arrays, and the observation as it sees it."""
+        statistics, view = jax.lax.stop_gradient(params.statistics or {}), self.view
+        inputs = view.standard(statistics["observations"], observation) if self.normalize else view.encode(observation)
+        return statistics.get("network", {}), inputs
+
     def _bare_mean(self, output: Any) -> Array | None:
         """Returns the network's output if it is a bare mean, and None if it brings its own spread."""
         output = output if self.carry is None else output[1]
         return output if isinstance(output, jax.Array) else None
 
-    def _is_standard(self) -> bool:
+    def _has_our_distribution(self) -> bool:
         found = []
 
         def run(*inputs: Tree) -> None:

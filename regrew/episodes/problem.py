@@ -91,7 +91,7 @@ class Returns(Part):
         steps = problem.runner.episodes(params, lanes.keys(key))
         steps = steps._replace(time=jnp.arange(len(steps.alive))[:, None])
         weight, rewards = problem.clock.weight(steps.time), problem.rewards(steps)
-        ahead, memory = self.advantages(problem, memory, steps, key, lanes)
+        ahead, memory = self.advantages(problem, params, memory, steps, key, lanes)
         if problem.baseline:
             ahead = advantages.leave_one_out(ahead, steps.alive[..., None], lanes)
         returns, taken = (weight[..., None] * rewards).sum(0), lanes.sum(steps.alive.sum(0))
@@ -99,7 +99,9 @@ class Returns(Part):
         batch = Batch(lanes, *decisions, weight, weight[..., None] * ahead, returns, taken / lanes.size)
         return batch, memory, problem.report_of(params, steps, lanes)
 
-    def advantages(self, problem: "Episodes", memory: Tree, steps: Steps, key: Key, lanes: Lanes) -> tuple[Array, Tree]:
+    def advantages(
+        self, problem: "Episodes", params: Params, memory: Tree, steps: Steps, key: Key, lanes: Lanes
+    ) -> tuple[Array, Tree]:
         """Returns each step's reward to go, in units of that step's weight, and the new memory."""
         return advantages.to_go(problem.rewards(steps), problem.clock.continuation(steps.time)[..., None]), memory
 
@@ -159,7 +161,7 @@ class Episodes(base.BaseProblem):
             recurrent=self.runner.policy.carry is not None,
             restartable=self.env.restartable,
             capacity=self.env.capacity,
-            replayable=self.runner.policy.standard and self.runner.policy.carry is None and self.entropy is None,
+            replayable=self.runner.policy.ours and self.runner.policy.carry is None and self.entropy is None,
             rooms=self.runner.rooms,
             risk=any(self._measures),
         )
@@ -303,6 +305,7 @@ def episodes(
     std: Any = None,
     learn_std: bool = True,
     normalize: bool | None = None,
+    trunk: Any = None,
     carry: Tree = None,
     mask: Callable[[Tree], Array] | None = None,
     frozen: str | None = None,
@@ -328,6 +331,8 @@ def episodes(
         learn_std: Whether that spread is trained.
         normalize: Whether to standardize observations by running statistics, which travel in the params. By
             default only for a network that we pick: it would change what your own weights mean.
+        trunk: A module of one observation, whose features `network` and every critic take in its place. Only the
+            policy's gradient trains it.
         carry: The first state of a recurrent network, called as `network(carry, obs) -> (carry, output)`.
         mask: `(obs) -> allowed actions`; by default `obs["action_mask"]`, if there is one.
         frozen: A pattern, as for a regularizer's `.on`, for the weights to keep as they are.
@@ -351,7 +356,7 @@ def episodes(
         simulator = simulator.with_horizon(horizon := checks.count("horizon", horizon))
     clock = Clock(horizon or simulator.horizon, discount)
     options = {"std": std, "normalize": normalize, "mask": mask, "frozen": frozen, "privileged": privileged}
-    policy = Policy.of(simulator, network, learn_std=learn_std, carry=carry, **options)
+    policy = Policy.of(simulator, network, learn_std=learn_std, trunk=trunk, carry=carry, **options)
     _expose_info(runner := Runner(simulator, policy, clock, Signals.of(cost, metrics)))
     return Episodes(runner, entropy)
 

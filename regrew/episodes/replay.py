@@ -23,7 +23,7 @@ from regrew.episodes.rollout import Steps
 from regrew.problems import base, surrogate
 from regrew.problems.lanes import Lanes
 
-_REACH = 3  # steps of real rewards in a target
+_REACH = 4  # steps of real rewards in a target
 _FOLLOWING = 0.1  # how fast the target critic follows the critic, for each update
 _RATE = 1e-3
 _SETTLING = 100_000  # steps, after which the rates fall
@@ -116,7 +116,7 @@ class Replay(Returns):
 
         first = jax.tree.map(lambda leaf: leaf[: len(leaf) // self.updates], visits.observation)
         shortfall = _each(lambda x: exploration.shortfall(_policy(problem, params, x), unit, memory.informed))(first)
-        log_weight, bonus = exploration.steered(memory.log_weight, lanes.mean(shortfall.mean(0)), unit)
+        log_weight, bonus = exploration.steered(memory.log_weight, lanes.mean(shortfall.mean(0)))
 
         # J's gradient is the sum over an episode's steps of the critic's. Until anything has been told apart, it is 0.
         steps = jnp.minimum(memory.tally.length, 1 / (1 - problem.clock.discount + 1e-9))
@@ -132,13 +132,19 @@ class Replay(Returns):
         visits, critic = _rows(batch.visits), self.critic
         distribution = jax.vmap(functools.partial(_policy, problem, params))(visits.observation)
         if isinstance(critic, OfAmounts):
-            state = self._situation(problem, batch.observations, visits.observation, visits.time)
+            state = self._situation(problem, params, batch.observations, visits.observation, visits.time)
             slopes = batch.scale * critic.climbed(batch.critic, state, distribution, visits.noise, batch.bonus)
         else:  # the softmax is of the reward less the charges for costs, so all of the slope is the reward's
             prices = jnp.zeros(len(batch.scale) - 1) if weighting.prices is None else jnp.ravel(weighting.prices)
             worth = jax.lax.stop_gradient(jnp.append(1, -prices) * batch.scale / moments.unit(batch.scale[0]))
             options = (visits.options * worth).sum(-1)
-            slope = critic.matched(problem.runner.policy, visits.observation, distribution, options, batch.bonus)
+            valued, shape = (
+                jax.vmap(problem.runner.policy.choices)(visits.observation, options),
+                batch.visits.time.shape,
+            )
+            slope = critic.matched(
+                distribution, valued, batch.bonus, lambda x: batch.lanes.mean(x.reshape(shape).mean(0))
+            )
             slopes = jnp.zeros((len(slope), len(worth))).at[:, 0].set(batch.scale[0] * slope)
         slopes = slopes.reshape(*batch.visits.time.shape, -1).mean(0)
         return surrogate.terms(batch.lanes, batch.returns + surrogate.zero_with_slope(slopes))
@@ -170,7 +176,8 @@ class Replay(Returns):
         view = problem.runner.policy.critic_view
         observations = memory.observations
         if view.states is None:
-            observations = view.updated(observations, steps.observation, steps.alive, lanes)
+            seen = _each(functools.partial(problem.runner.policy.for_critic, params))(steps.observation)
+            observations = view.updated(observations, seen, steps.alive, lanes)
         ring = Scratch(buffer.written(ring.held, self._rows(problem, steps, rewards), memory.segments))
         changes = {"tally": tally, "observations": observations, "offset": offset, "size": size}
         changes["informed"] = memory.informed + (size[0] > 0) * float(lanes.size * self.length)
@@ -193,7 +200,7 @@ class Replay(Returns):
         position_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(lanes.keys(key))
         positions = buffer.positions(ring, memory.segments, self.length, position_keys, (self.updates, count), reach)
         noise = jax.vmap(lambda key: critic.noise(key, (self.updates, count)), out_axes=2)(noise_keys)
-        situation = functools.partial(self._situation, problem, memory.observations)
+        situation = functools.partial(self._situation, problem, params, memory.observations)
         rate = _RATE * settling(memory.informed)
 
         def update(learned: Learned, draws: tuple[Array, Array | None]) -> tuple[Learned, Visits]:
@@ -232,10 +239,13 @@ class Replay(Returns):
         last = steps.terminated | (steps.time + 1 == (problem.clock.horizon or 0))
         return buffer.Rows(steps.observation, steps.action, rewards, steps.time, last)
 
-    def _situation(self, problem: Episodes, statistics: Tree, observation: Tree, time: Array) -> Situation:
-        horizon, view = problem.clock.horizon, problem.runner.policy.critic_view
+    def _situation(
+        self, problem: Episodes, params: Params, statistics: Tree, observation: Tree, time: Array
+    ) -> Situation:
+        horizon, policy = problem.clock.horizon, problem.runner.policy
+        seen = jax.vmap(lambda x: policy.critic_view.standard(statistics, policy.for_critic(params, x)))(observation)
         ending = jnp.zeros(time.shape) if horizon is None else self._discount(problem) ** (horizon - time)
-        return Situation(jax.vmap(functools.partial(view.standard, statistics))(observation), ending)
+        return Situation(seen, ending)
 
 
 def settling(steps: Any) -> Array:
@@ -268,8 +278,8 @@ def replay(
 ) -> Any:
     """Returns the same episodes, learned from by replay: a batch size now counts lanes.
 
-    A draw takes `length` steps in each lane and stores them. It then fits a critic of actions, Q(s, a), to 3-step
-    targets on stored steps. The gradient is that of the policy's mean Q on those states, on J's scale, with a fading
+    A draw takes `length` steps in each lane and stores them. It then fits a critic of actions, Q(s, a), to 4-step
+    targets on stored steps, the recent ones more often. The gradient is that of the policy's mean Q on those states, on J's scale, with a fading
     bonus for entropy. It is biased by the critic's error, by `decay` and by the bonus; `auto` removes all three by
     ending on whole episodes. The history's "reward" is the mean return of the episodes that ended last.
 

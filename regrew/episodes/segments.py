@@ -55,7 +55,7 @@ class Segments(WithCritic):
         cursor, steps = jax.lax.stop_gradient(problem.runner.segment(params, cursor, lanes.keys(key), self.length))
         tally, so_far, report = tallies.updated(problem, params, memory.tally, so_far, cursor, steps, lanes)
         constant = _constant(memory, steps, lanes) if self.explore else memory.constant
-        ahead, learned = self._bootstrapped(problem, memory.learned, steps, constant, lanes)
+        ahead, learned = self._bootstrapped(problem, params, memory.learned, steps, constant, lanes)
 
         # A segment stands for this much of an episode, which puts the gradient on J's scale.
         weight = problem.clock.weight(steps.time) * ((1 if self.explore else tally.length) / self.length)
@@ -73,11 +73,11 @@ class Segments(WithCritic):
         return part._replace(returns=batch.returns, decisions=batch.decisions / parts)
 
     def _bootstrapped(
-        self, problem: Episodes, learned: Learned, steps: Steps, constant: Array, lanes: Lanes
+        self, problem: Episodes, params: Params, learned: Learned, steps: Steps, constant: Array, lanes: Lanes
     ) -> tuple[Array, Learned]:
         """Fits the critic, and returns Σ (γλ)ᵏ δ_{t+k} up to the segment's or the episode's end."""
         (gae_lambda, decay), (rewards, offset) = self.settings(learned), self.centred(problem, learned, steps, lanes)
-        flat = jax.vmap(jax.vmap(lambda observation: self.inputs(problem, observation)))
+        flat = jax.vmap(jax.vmap(lambda x: self.inputs(problem, problem.runner.policy.for_critic(params, x))))
         inputs, following = flat(steps.observation), flat(steps.next_observation)
         moments = learned.inputs.updated(inputs, steps.alive, lanes)
         inputs, following = moments.standard(inputs), moments.standard(following)

@@ -53,10 +53,8 @@ class WithCritic(Returns):
                 checks.fraction(name, value)
 
     def start(self, problem: Episodes, params: Params, lanes: Lanes) -> Tree:
-        inputs, channels = (
-            jax.eval_shape(lambda x: self.inputs(problem, x, 0), problem.runner.policy.view.example).size,
-            1,
-        )
+        example, channels = problem.runner.policy.critic_view.example, 1
+        inputs = jax.eval_shape(lambda x: self.inputs(problem, x, 0), example).size
         if problem.runner.signals.cost is not None:
             channels += jax.eval_shape(lambda: problem.samples(params, jax.random.key(0), Lanes(1)).cost).size
         offset = offsets.Offset(jnp.zeros(channels)) if self.centre and problem.clock.horizon else None
@@ -79,15 +77,18 @@ class WithCritic(Returns):
         return batch._replace(advantages=own), memory._replace(evidence=evidence), report
 
     def advantages(
-        self, problem: Episodes, memory: Learned, steps: Steps, key: Key, lanes: Lanes
+        self, problem: Episodes, params: Params, memory: Learned, steps: Steps, key: Key, lanes: Lanes
     ) -> tuple[Array, Tree]:
         """Returns Σ (γλ)ᵏ δ_{t+k} from the critic as it was, which then learns from this batch.
 
         Where evidence sets λ, further channels hold what λ = 1 would add.
         """
 
+        def inputs_of(observation: Tree, time: Array) -> Array:
+            return self.inputs(problem, problem.runner.policy.for_critic(params, observation), time)
+
         def value(entry: tuple[Tree, Array]) -> Array:
-            return self.critic.value(memory.critic, memory.inputs.standard(self.inputs(problem, *entry)))
+            return self.critic.value(memory.critic, memory.inputs.standard(inputs_of(*entry)))
 
         gae_lambda, decay = self.settings(memory)
         seen = (steps.observation, jnp.broadcast_to(steps.time, steps.alive.shape))
@@ -102,7 +103,7 @@ class WithCritic(Returns):
         lengths = steps.alive.sum(0)
         times = _spread(jax.random.fold_in(key, keys.CRITIC), lengths, lanes, problem.clock.longest)
         *seen, targets = jax.tree.map(lambda leaf: leaf[times, jnp.arange(lanes.local)], (*seen, ahead + values))
-        inputs = jax.vmap(jax.vmap(lambda *entry: self.inputs(problem, *entry)))(*seen)
+        inputs = jax.vmap(jax.vmap(inputs_of))(*seen)
         weights = jnp.broadcast_to(lengths / len(times), times.shape)
         moments = memory.inputs.updated(inputs, weights, lanes)
         critic = self.critic.fit(memory.critic, moments.standard(inputs), targets, weights, lanes)
@@ -130,7 +131,7 @@ class WithCritic(Returns):
         return [value(learned.batches) if callable(value) else value for value in (gae_lambda, self.decay)]
 
     def inputs(self, problem: Episodes, observation: Tree, time: Any = None) -> Array:
-        inputs = observations.flat(problem.runner.policy.encode(observation))
+        inputs = observations.flat(problem.runner.policy.critic_view.encode(observation))
         return inputs if problem.traits.segmented or problem.clock.horizon is None else jnp.append(inputs, time)
 
 
@@ -157,7 +158,7 @@ def with_critic(
     Args:
         problem: Made by `episodes`.
         gae_lambda: λ of generalized advantage estimation: below 1, the critic stands in for distant rewards.
-            With "auto" it starts at 0.9, and comes four times closer to 1 whenever the batches show a bias from it.
+            With "auto" it starts at 0.6, and comes four times closer to 1 whenever the batches show a bias from it.
         decay: A further discount on the credit that an action gets for each later reward.
         critic: A linen or nnx module that gives features of the standardized observation, as one vector that ends
             with the time; or an `rg.extend.Critic`. By default the features are random, and need no training.

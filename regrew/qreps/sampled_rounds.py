@@ -222,7 +222,7 @@ class _Rounds:
 
     def _features(self, moments: Tree, obs: Tree) -> Tree:
         if moments is None:
-            return self.problem.runner.policy.encode(obs)
+            return self.problem.runner.policy.view.whole(self.problem.env.observations).encode(obs)
         return jax.tree.map(lambda leaf, kept: kept.standard(leaf), obs, moments)
 
     def _by_row(self, function: Callable[[Tree, Tree], Array]) -> Callable[[Tree, Tree], Array]:
