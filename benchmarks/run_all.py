@@ -10,6 +10,7 @@ SCRIPTS = (
     "gymnasium_agents",
     "simulators",
     "real_tasks",
+    "regularized",
     "loop",
     "data",
     "prox",

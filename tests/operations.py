@@ -41,7 +41,7 @@ def lost_sales(penalty, periods=200):
     """Zipkin (2008): Poisson demand of mean 5, a lead time of 4 and a holding cost of 1.
 
     The state is the stock and the three orders on their way. The optimal cost of a period in the steady state is
-    6.84 for a penalty of 9, and 8.89 for 19.
+    6.84 for a penalty of 9, and 8.89 for 19. With no penalty, limit the cost "lost".
     """
     demands = np.arange(30)
     cumulative = np.cumsum(np.exp(-5.0) * np.cumprod(np.r_[1, 5 / demands[1:]]))
@@ -49,7 +49,7 @@ def lost_sales(penalty, periods=200):
     def step(state, order, key):
         left = state[0] - (jax.random.uniform(key) > cumulative).sum()
         following = jnp.array([jnp.maximum(left, 0) + state[1], state[2], state[3], order])
-        return following, following, -jnp.maximum(left, -penalty * left), False
+        return following, following, -jnp.maximum(left, -penalty * left), False, False, {"lost": jnp.maximum(-left, 0)}
 
     return rg.Env(lambda key: (jnp.full(4, 5.0),) * 2, step, rg.spaces.Discrete(16), periods)
 

@@ -17,7 +17,7 @@ LAYERS = [
     ["spaces", "distributions", "problems", "prox", "mdp", "storage"],
     ["simulators"],
     ["estimators", "proximal", "episodes"],
-    ["training", "diagnostics"],
+    ["training", "diagnostics", "deployment"],
     ["plot", "constraints", "qreps"],
     ["performative", "fex", "lm", "auto", "extend"],
 ]
@@ -38,7 +38,9 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
 
 def notebooks():
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):
-        yield pytest.param(path, id=path.name, marks=pytest.mark.thorough if path.stem == "language_model" else ())
+        yield pytest.param(
+            path, id=path.name, marks=pytest.mark.thorough if path.stem in ("language_model", "hopper") else ()
+        )
 
 
 @pytest.mark.slow
@@ -88,7 +90,7 @@ def test_layers_import_downward():
 
 
 def test_importing_needs_no_optional_package():
-    optional = {"flax", "gymnax", "gymnasium", "orbax", "matplotlib", "pandas", "sympy", "transformers"}
+    optional = {"flax", "gymnax", "gymnasium", "orbax", "matplotlib", "onnx", "pandas", "sympy", "transformers"}
     code = f"import sys, regrew; sys.exit(sorted({optional} & set(sys.modules)) or None)"
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -10,16 +10,15 @@ from regrew.auto.inside import sets_of
 from regrew.auto.steps import immediate
 from regrew.core.checks import precise
 from regrew.core.params import as_params, trained
-from regrew.core.reports import Report
+from regrew.core.reports import Report, merged
 from regrew.core.types import Array, Method, Params, Tree
 from regrew.prox import Regularizer
 
-_POWER = 15  # step t counts t¹⁵, so the average lags by about a seventeenth of the run
+_POWER = 15  # the environment's step t counts t¹⁵, so the average lags by about a seventeenth of the run
 
 
 class State(NamedTuple):
     inner: Tree
-    taken: Array
     mean: Params  # in at least single precision
     report: Report
 
@@ -31,11 +30,12 @@ def averaged(method: Method, regularizer: Regularizer | None) -> Method:
     def init(params: Params) -> State:
         point = trained(as_params(params))
         mean, solution = jax.tree.map(jnp.copy, (jax.tree.map(precise, point), point))  # to be donated
-        return State(method.init(params), jnp.zeros(()), mean, Report(solution=solution))
+        return State(method.init(params), mean, Report(solution=solution))
 
     def update(updates: Tree, state: State, params: Params = None, **extra: Any) -> tuple[Tree, State]:
         updates, inner = method.update(updates, state.inner, params, **extra)
-        share = (_POWER + 1) / (state.taken + _POWER + 1)
+        before, after = (merged(one).counts["env_steps"] for one in (state.inner, inner))
+        share = 1 - (1 - after.minus(before).approximate() / after.approximate()) ** (_POWER + 1)
 
         def mixed(mean: Array, new: Array) -> Array:
             mean = jnp.where(new == mean, mean, mean + share * (new - mean)).astype(mean.dtype)
@@ -44,6 +44,6 @@ def averaged(method: Method, regularizer: Regularizer | None) -> Method:
         point = optax.apply_updates(trained(as_params(params)), trained(updates))
         mean = jax.tree.map(mixed, state.mean, point)
         solution = optax.tree.cast_like(mean, point)
-        return updates, State(inner, state.taken + 1, mean, Report(solution=sets.prox(solution) if sets else solution))
+        return updates, State(inner, mean, Report(solution=sets.prox(solution) if sets else solution))
 
     return Method(init, update)  # pyright: ignore

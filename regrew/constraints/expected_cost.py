@@ -23,6 +23,7 @@ from regrew.problems.base import BaseProblem, traits_of
 
 # How much of its weight a sample keeps from step to step: for the price, the verdict and the scales.
 _MEMORIES = (0.6, 0.9, 1.0)
+_LONE = 12  # times as long, where a step brings one measurement, as a batch of segments does
 
 
 class Feasibility(NamedTuple):
@@ -110,7 +111,8 @@ def lagrangian(
         )
         updates, inner_state = inner.update(updates, state.estimator, params, **extra)
         drawn, inner_state = collected(inner_state)
-        moments = jax.vmap(Pool.pooled, (0, None, 0))(state.moments, drawn, jnp.array(_MEMORIES))
+        memories = jnp.where(drawn.effective > 1, jnp.array(_MEMORIES), jnp.array(_MEMORIES) ** (1 / _LONE))
+        moments = jax.vmap(Pool.pooled, (0, None, 0))(state.moments, drawn, memories)
         now, smoothed, recent, whole = map(window, [drawn, *map(Pool._make, zip(*moments, strict=True))])
         gauge = state.gauge.updated(now, smoothed, recent, whole, state.price)
         signal = Signal(now.violation, smoothed.violation, gauge.scale, _reward_scale(moments))

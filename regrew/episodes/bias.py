@@ -15,6 +15,7 @@ from regrew.core.params import trained
 from regrew.core.types import Array, Params
 
 _FIRST_GAP = 0.4  # 1 − λ
+_WARMING = 60  # batches
 _EVIDENCE = 6  # the sum's squared length over k, which is about 1 with no bias
 _SHRINKING = 4  # of the gap, each time that a bias is shown
 
@@ -27,6 +28,11 @@ class Evidence(NamedTuple):
 
 def start(params: Params) -> Evidence:
     return Evidence(jnp.array(_FIRST_GAP, float), optax.tree.zeros_like(trained(params), float), jnp.zeros(()))
+
+
+def gae_lambda(evidence: Evidence, batches: Array) -> Array:
+    """A new critic knows nothing, so it is trusted only by degrees."""
+    return 1 - evidence.gap * jnp.minimum(batches / _WARMING, 1) ** 2
 
 
 def weighed(evidence: Evidence, difference: Params) -> Evidence:

@@ -2,8 +2,12 @@
 
 Both fade with the `steps` taken since rewards first differed. A Gaussian's spread is measured in a `unit`, which is
 None for choices.
+
+With many continuous actions, strong or held noise topples a robot, and so do the first moves of a policy whose critic
+sees only a few steps ahead. It may then learn to crawl. So the more dimensions there are, the gentler the start.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,7 +22,8 @@ _LEAST_WEIGHT, _FIRST_WEIGHT, _MOST_WEIGHT = 1e-3, 0.03, 0.3  # of the bonus, be
 _INTEGRAL, _PROPORTIONAL = 0.2, 2.0  # the gains that steer the weight's logarithm
 _WALL = 10  # how steeply the bonus falls for a mean outside the box
 _FADING = 10_000  # steps
-_HOLDING = 4  # one lane in this many holds continuous noise, since held torques topple a robot
+_SOFTENING = 0.65  # of the first noise, at most
+_HOLDING = 4  # one lane in this many holds continuous noise
 
 
 def spread_bonus(distribution: Any, unit: Array) -> Array:
@@ -52,12 +57,30 @@ def steered(log_weight: Array, shortfall: Array) -> tuple[Array, Array]:
     return log_weight, jnp.minimum(jnp.exp(log_weight + _PROPORTIONAL * shortfall), _MOST_WEIGHT)
 
 
-def holds(key: Key, lanes: Lanes, unit: Array | None, steps: Array, length: int) -> Array:
+def patience(unit: Array | None) -> float:
+    """Returns the steps for which only the critic learns."""
+    return _FADING / 2 * _gentleness(unit)
+
+
+def noise_filter(key: Key, lanes: Lanes, unit: Array | None, steps: Array, length: int) -> Callable[[Array], Array]:
+    """Returns what to do to a segment's noise, (time, lanes, ...): hold it in some lanes, and soften it at first."""
+    hold = _holds(key, lanes, unit, steps, length)
+    loudness = 1 - jnp.where(steps > 0, _SOFTENING * _gentleness(unit), 0) / (1 + (steps / (2 * _FADING)) ** 2)
+    rows, columns = jnp.arange(length)[:, None] // hold * hold, jnp.arange(len(hold))
+    return lambda noise: loudness.astype(noise.dtype) * noise[rows, columns]
+
+
+def _gentleness(unit: Array | None) -> float:
+    return 0 if unit is None else 1 - 1 / unit.size
+
+
+def _holds(key: Key, lanes: Lanes, unit: Array | None, steps: Array, length: int) -> Array:
     """Returns for how many steps each lane keeps its noise. Noise that persists reaches places that jitter does not."""
     chance, scale = jax.vmap(lambda key: jax.random.uniform(key, (2,)), out_axes=1)(lanes.keys(key))
-    may = (unit is None) | (steps == 0) | (lanes.index() % _HOLDING == 0)
+    freely = (unit is None) | (steps == 0)
+    may, longest = freely | (lanes.index() % _HOLDING == 0), length ** jnp.where(freely, 1, 1 - _gentleness(unit))
     holding = may & (chance < 1 / (1 + (steps / _FADING) ** 2))
-    return jnp.where(holding, jnp.ceil(length ** jnp.sqrt(scale)), 1).astype(jnp.int32)
+    return jnp.where(holding, jnp.ceil(longest ** jnp.sqrt(scale)), 1).astype(jnp.int32)
 
 
 def _log_spread(distribution: Any, unit: Array) -> Array:

@@ -118,9 +118,10 @@ class Replay(Returns):
         shortfall = _each(lambda x: exploration.shortfall(_policy(problem, params, x), unit, memory.informed))(first)
         log_weight, bonus = exploration.steered(memory.log_weight, lanes.mean(shortfall.mean(0)))
 
-        # J's gradient is the sum over an episode's steps of the critic's. Until anything has been told apart, it is 0.
+        # J's gradient is the sum over an episode's steps of the critic's. It is 0 until the critic has learned something.
         steps = jnp.minimum(memory.tally.length, 1 / (1 - problem.clock.discount + 1e-9))
-        scale = steps * moments.unit(memory.size) * memory.size.any()
+        ready = memory.size.any() & (memory.segments > exploration.patience(unit) / (lanes.size * self.length))
+        scale = steps * moments.unit(memory.size) * ready
         weights = unravel(critic.weights)
         batch = Batch(lanes, visits, weights, memory.observations, scale, bonus, memory.tally.returns[: len(scale)])
         return batch, memory._replace(critic=critic, log_weight=log_weight), report
@@ -160,10 +161,11 @@ class Replay(Returns):
     ) -> tuple[Memory, Report]:
         """Takes a segment's steps, and stores them."""
         (cursor, totals, ring), horizon = memory.lanes.rows, problem.clock.horizon
-        hold = exploration.holds(
-            jax.random.fold_in(key, keys.HOLD), lanes, self.critic.unit, memory.informed, self.length
+        informed = memory.informed + (memory.segments == 0)  # rewards may well differ, until a batch shows otherwise
+        noise = exploration.noise_filter(
+            jax.random.fold_in(key, keys.HOLD), lanes, self.critic.unit, informed, self.length
         )
-        cursor, steps = problem.runner.segment(params, cursor, lanes.keys(key), self.length, hold)
+        cursor, steps = problem.runner.segment(params, cursor, lanes.keys(key), self.length, noise)
         tally, totals, report = tallies.updated(problem, params, memory.tally, totals, cursor, steps, lanes)
 
         rewards, offset = problem.rewards(steps), memory.offset
@@ -279,9 +281,10 @@ def replay(
     """Returns the same episodes, learned from by replay: a batch size now counts lanes.
 
     A draw takes `length` steps in each lane and stores them. It then fits a critic of actions, Q(s, a), to 4-step
-    targets on stored steps, the recent ones more often. The gradient is that of the policy's mean Q on those states, on J's scale, with a fading
-    bonus for entropy. It is biased by the critic's error, by `decay` and by the bonus; `auto` removes all three by
-    ending on whole episodes. The history's "reward" is the mean return of the episodes that ended last.
+    targets on stored steps, the recent ones more often. The gradient is that of the policy's mean Q on those states,
+    on J's scale, with a fading bonus for entropy. It is biased by the critic's error, by `decay` and by the bonus;
+    `auto` removes all three by ending on whole episodes. The history's "reward" is the mean return of the episodes
+    that ended last.
 
     Args:
         problem: Made by `episodes`, with a network that has no memory and returns logits or a mean.

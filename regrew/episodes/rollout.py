@@ -167,11 +167,16 @@ class Runner(Part):
         return jax.lax.scan(unless_ended(group), (cursor, start(shapes)), indices)[0][1]
 
     def segment(
-        self, params: PolicyParams, cursor: Cursor, keys: Key, length: int, hold: Array | None = None
+        self,
+        params: PolicyParams,
+        cursor: Cursor,
+        keys: Key,
+        length: int,
+        filtered: Callable[[Array], Array] | None = None,
     ) -> tuple[Cursor, Steps]:
         """Takes `length` steps in each lane, starting a new episode wherever one ends.
 
-        With `hold`, each lane keeps the noise of its actions for that many steps.
+        The noise of the actions, (time, lanes, ...), may be `filtered` first.
         """
         params = jax.lax.stop_gradient(params)
         if (lost := self.env.lost(cursor.state)) is not None:
@@ -181,8 +186,7 @@ class Runner(Part):
             return self.advance(params, self._restarted(cursor, draws[1]), *draws)
 
         noise, keys = self.draws(params, cursor, keys, 0, length)
-        if hold is not None:
-            noise = noise[jnp.arange(length)[:, None] // hold * hold, jnp.arange(len(hold))]
+        noise = noise if filtered is None else filtered(noise)
         cursor, steps = jax.lax.scan(advance, cursor, (noise, keys))
         # A weak type in the simulator's state would make the next call compile again.
         return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf, cursor), steps

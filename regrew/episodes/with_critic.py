@@ -99,10 +99,12 @@ class WithCritic(Returns):
         rewards, offset = self.centred(problem, memory, steps._replace(terminated=last), lanes)
         errors = rewards + discount * following - values
         ahead = advantages.to_go(errors, discount * gae_lambda)
+        # Values spread back from an episode's end only as fast as the targets reach, so those reach further.
+        fitted = ahead if memory.evidence is None else advantages.to_go(errors, discount * (3 + gae_lambda) / 4)
 
         lengths = steps.alive.sum(0)
         times = _spread(jax.random.fold_in(key, keys.CRITIC), lengths, lanes, problem.clock.longest)
-        *seen, targets = jax.tree.map(lambda leaf: leaf[times, jnp.arange(lanes.local)], (*seen, ahead + values))
+        *seen, targets = jax.tree.map(lambda leaf: leaf[times, jnp.arange(lanes.local)], (*seen, fitted + values))
         inputs = jax.vmap(jax.vmap(inputs_of))(*seen)
         weights = jnp.broadcast_to(lengths / len(times), times.shape)
         moments = memory.inputs.updated(inputs, weights, lanes)
@@ -127,7 +129,7 @@ class WithCritic(Returns):
 
     def settings(self, learned: Learned) -> list[Any]:
         """Returns this batch's λ and decay."""
-        gae_lambda = self.gae_lambda if learned.evidence is None else 1 - learned.evidence.gap
+        gae_lambda = self.gae_lambda if learned.evidence is None else bias.gae_lambda(learned.evidence, learned.batches)
         return [value(learned.batches) if callable(value) else value for value in (gae_lambda, self.decay)]
 
     def inputs(self, problem: Episodes, observation: Tree, time: Any = None) -> Array:
@@ -158,7 +160,8 @@ def with_critic(
     Args:
         problem: Made by `episodes`.
         gae_lambda: λ of generalized advantage estimation: below 1, the critic stands in for distant rewards.
-            With "auto" it starts at 0.6, and comes four times closer to 1 whenever the batches show a bias from it.
+            With "auto" it falls from 1 to 0.6 as the critic learns, and comes four times closer to 1 whenever the
+            batches show a bias from it.
         decay: A further discount on the credit that an action gets for each later reward.
         critic: A linen or nnx module that gives features of the standardized observation, as one vector that ends
             with the time; or an `rg.extend.Critic`. By default the features are random, and need no training.

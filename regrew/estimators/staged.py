@@ -14,7 +14,7 @@ from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
 from regrew.estimators import base
 
 _GROWTH = 1.25  # of the steps so far, from the end of one window to the end of the next
-_GAIN = 0.01  # the share of all its progress by which a window must beat the best earlier one
+_GAIN = 0.03  # the share of all its progress by which a window must beat the best earlier one
 _PATIENCE = 2  # windows
 
 
@@ -52,7 +52,7 @@ def staged(first: Method, second: Method, *, after: Scalar, trial: Scalar | None
     """Runs `first` until the reward stops rising, and `second` from then on: a whole method.
 
     Rewards are averaged over windows that each add a quarter to the environment steps taken. The reward has stopped
-    rising when two windows in a row fail to beat the best one by 1% of all the progress made. The history has the
+    rising when two windows in a row fail to beat the best one by 3% of all the progress made. The history has the
     metrics that both methods have, and "stage", which is 1 or 2.
 
     Args:
