@@ -23,7 +23,8 @@ from regrew.problems.base import BaseProblem, traits_of
 
 # How much of its weight a sample keeps from step to step: for the price, the verdict and the scales.
 _MEMORIES = (0.6, 0.9, 1.0)
-_LONE = 12  # times as long, where a step brings one measurement, as a batch of segments does
+# A batch of segments brings one measurement, of episodes that began long ago. So memories are longer, and λ slower.
+_STRETCH, _PACE = 12, 0.27
 
 
 class Feasibility(NamedTuple):
@@ -111,11 +112,13 @@ def lagrangian(
         )
         updates, inner_state = inner.update(updates, state.estimator, params, **extra)
         drawn, inner_state = collected(inner_state)
-        memories = jnp.where(drawn.effective > 1, jnp.array(_MEMORIES), jnp.array(_MEMORIES) ** (1 / _LONE))
+        memories = jnp.where(lone := drawn.effective <= 1, np.power(_MEMORIES, 1 / _STRETCH), np.array(_MEMORIES))
         moments = jax.vmap(Pool.pooled, (0, None, 0))(state.moments, drawn, memories)
         now, smoothed, recent, whole = map(window, [drawn, *map(Pool._make, zip(*moments, strict=True))])
         gauge = state.gauge.updated(now, smoothed, recent, whole, state.price)
-        signal = Signal(now.violation, smoothed.violation, gauge.scale, _reward_scale(moments))
+        signal = Signal(
+            now.violation, smoothed.violation, gauge.scale, _reward_scale(moments), jnp.where(lone, _PACE, 1)
+        )
         multiplier, price = rule(state.feasibility.multiplier, signal)
 
         margin = jnp.where(jnp.isfinite(recent.stderr), 3 * recent.stderr, 0) + 1e-3 * gauge.scale

@@ -20,6 +20,7 @@ class Signal(NamedTuple):
     smoothed: Array  # the same, over the last few steps
     cost_scale: Array  # how much costs have varied in the run
     reward_scale: Array  # a scalar, likewise
+    pace: Scalar = 1.0  # below 1 where the cost answers a price only many steps later
 
 
 Rule = Callable[[Array, Signal], tuple[Array, Array]]
@@ -68,7 +69,7 @@ def scale_free(rate: Scalar = 0.015, gain: Scalar = 1.5) -> Rule:
         multiplier = jnp.minimum(multiplier, _LARGEST * natural)
 
         def push(violation: Array) -> Array:
-            return jnp.maximum(natural, multiplier) * jnp.clip(violation / signal.cost_scale, -3, 3)
+            return signal.pace * jnp.maximum(natural, multiplier) * jnp.clip(violation / signal.cost_scale, -3, 3)
 
         return _control(multiplier, rate * push(signal.violation), gain * push(signal.smoothed))
 

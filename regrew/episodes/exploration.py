@@ -4,7 +4,7 @@ Both fade with the `steps` taken since rewards first differed. A Gaussian's spre
 None for choices.
 
 With many continuous actions, strong or held noise topples a robot, and so do the first moves of a policy whose critic
-sees only a few steps ahead. It may then learn to crawl. So the more dimensions there are, the gentler the start.
+sees only a few steps ahead. Unless that ends the episode, it may then learn to crawl. Hence a gentle start.
 """
 
 from collections.abc import Callable
@@ -57,30 +57,31 @@ def steered(log_weight: Array, shortfall: Array) -> tuple[Array, Array]:
     return log_weight, jnp.minimum(jnp.exp(log_weight + _PROPORTIONAL * shortfall), _MOST_WEIGHT)
 
 
-def patience(unit: Array | None) -> float:
+def gentleness(unit: Array | None, ends_early: Array) -> Array:
+    """Returns how gently to start, from 0 to 1. Where a fall ends the episode, it would only teach standing still."""
+    return jnp.where(ends_early, 0, 0 if unit is None else 1 - 1 / unit.size)
+
+
+def patience(gentleness: Array) -> Array:
     """Returns the steps for which only the critic learns."""
-    return _FADING / 2 * _gentleness(unit)
+    return _FADING / 2 * gentleness
 
 
-def noise_filter(key: Key, lanes: Lanes, unit: Array | None, steps: Array, length: int) -> Callable[[Array], Array]:
-    """Returns what to do to a segment's noise, (time, lanes, ...): hold it in some lanes, and soften it at first."""
-    hold = _holds(key, lanes, unit, steps, length)
-    loudness = 1 - jnp.where(steps > 0, _SOFTENING * _gentleness(unit), 0) / (1 + (steps / (2 * _FADING)) ** 2)
+def noise_filter(
+    key: Key, lanes: Lanes, unit: Array | None, gentleness: Array, steps: Array, length: int
+) -> Callable[[Array], Array]:
+    """Returns what to do to a segment's noise, (time, lanes, ...): hold it in some lanes, and soften it at first.
+
+    Noise that persists reaches places that jitter does not. Until rewards differ, nothing is held back.
+    """
+    chance, scale = jax.vmap(lambda key: jax.random.uniform(key, (2,)), out_axes=1)(lanes.keys(key))
+    gentleness = jnp.where(steps > 0, gentleness, 0)
+    may = (unit is None) | (steps == 0) | (lanes.index() % _HOLDING == 0)
+    holding = may & (chance < 1 / (1 + (steps / _FADING) ** 2))
+    hold = jnp.where(holding, jnp.ceil(length ** ((1 - gentleness) * jnp.sqrt(scale))), 1).astype(jnp.int32)
+    loudness = 1 - _SOFTENING * gentleness / (1 + (steps / (2 * _FADING)) ** 2)
     rows, columns = jnp.arange(length)[:, None] // hold * hold, jnp.arange(len(hold))
     return lambda noise: loudness.astype(noise.dtype) * noise[rows, columns]
-
-
-def _gentleness(unit: Array | None) -> float:
-    return 0 if unit is None else 1 - 1 / unit.size
-
-
-def _holds(key: Key, lanes: Lanes, unit: Array | None, steps: Array, length: int) -> Array:
-    """Returns for how many steps each lane keeps its noise. Noise that persists reaches places that jitter does not."""
-    chance, scale = jax.vmap(lambda key: jax.random.uniform(key, (2,)), out_axes=1)(lanes.keys(key))
-    freely = (unit is None) | (steps == 0)
-    may, longest = freely | (lanes.index() % _HOLDING == 0), length ** jnp.where(freely, 1, 1 - _gentleness(unit))
-    holding = may & (chance < 1 / (1 + (steps / _FADING) ** 2))
-    return jnp.where(holding, jnp.ceil(longest ** jnp.sqrt(scale)), 1).astype(jnp.int32)
 
 
 def _log_spread(distribution: Any, unit: Array) -> Array:

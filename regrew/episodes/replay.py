@@ -118,9 +118,11 @@ class Replay(Returns):
         shortfall = _each(lambda x: exploration.shortfall(_policy(problem, params, x), unit, memory.informed))(first)
         log_weight, bonus = exploration.steered(memory.log_weight, lanes.mean(shortfall.mean(0)))
 
-        # J's gradient is the sum over an episode's steps of the critic's. It is 0 until the critic has learned something.
+        # J's gradient is the sum over an episode's steps of the critic's. It is 0 until the critic is ready.
         steps = jnp.minimum(memory.tally.length, 1 / (1 - problem.clock.discount + 1e-9))
-        ready = memory.size.any() & (memory.segments > exploration.patience(unit) / (lanes.size * self.length))
+        ready = memory.size.any() & (
+            memory.segments > exploration.patience(self._gentleness(problem, memory)) / (lanes.size * self.length)
+        )
         scale = steps * moments.unit(memory.size) * ready
         weights = unravel(critic.weights)
         batch = Batch(lanes, visits, weights, memory.observations, scale, bonus, memory.tally.returns[: len(scale)])
@@ -161,9 +163,14 @@ class Replay(Returns):
     ) -> tuple[Memory, Report]:
         """Takes a segment's steps, and stores them."""
         (cursor, totals, ring), horizon = memory.lanes.rows, problem.clock.horizon
-        informed = memory.informed + (memory.segments == 0)  # rewards may well differ, until a batch shows otherwise
+        informed = memory.informed + (memory.segments == 0)  # until a batch shows that rewards do not differ
         noise = exploration.noise_filter(
-            jax.random.fold_in(key, keys.HOLD), lanes, self.critic.unit, informed, self.length
+            jax.random.fold_in(key, keys.HOLD),
+            lanes,
+            self.critic.unit,
+            self._gentleness(problem, memory),
+            informed,
+            self.length,
         )
         cursor, steps = problem.runner.segment(params, cursor, lanes.keys(key), self.length, noise)
         tally, totals, report = tallies.updated(problem, params, memory.tally, totals, cursor, steps, lanes)
@@ -228,6 +235,10 @@ class Replay(Returns):
 
         learned, visits = jax.lax.scan(update, memory.critic, (positions, noise))
         return learned, _rows(visits)
+
+    def _gentleness(self, problem: Episodes, memory: Memory) -> Array:
+        ends_early = memory.tally.settled & (memory.tally.length < problem.clock.certain)
+        return exploration.gentleness(self.critic.unit, ends_early)
 
     def _first_critic(self, problem: Episodes, channels: int) -> Tree:
         view = problem.runner.policy.critic_view

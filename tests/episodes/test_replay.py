@@ -156,3 +156,18 @@ def test_auto_ends_on_the_stated_return_which_a_discount_would_lose():
     run = rg.train(rg.auto(problem), problem.init(KEY), KEY, env_steps=600_000)
     assert run.history["reward"][run.history["stage"] == 1][-1] < 125  # which a coin earns
     assert rg.evaluate(problem, run.params, KEY, 100).mean > 0.99 * 150
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("critic", [rg.with_critic, lambda problem: rg.replay(problem, 8, updates=8, minibatch=64)])
+def test_a_critic_reads_the_trunk_and_never_moves_it(critic):
+    env = delayed(rg.spaces.Discrete(2), lambda a: a)
+    trunk = nn.Sequential([lambda x: jnp.stack([x, 1.0, 2.0]), nn.Dense(2), nn.tanh])
+    problem = rg.episodes(env, nn.Dense(2), trunk=trunk, frozen="trunk")
+    start = problem.init(KEY)
+    run = rg.train(rg.reuse(critic(problem), 8, optax.adam(1e-2), minibatches=4), start, KEY, 100)
+    assert problem.policy(run.params, 0.0).log_prob(1) > np.log(0.9)
+    layer, policy = start.statistics["network"]["frozen"]["trunk"]["layers_1"], problem.runner.policy
+    expected = np.tanh(np.array([0.5, 1, 2]) @ layer["kernel"] + layer["bias"])
+    np.testing.assert_allclose(policy.for_critic(run.params, 0.5), expected, rtol=1e-6)
+    assert policy.critic_view.example.shape == (2,)
