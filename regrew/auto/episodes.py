@@ -17,6 +17,7 @@ from regrew.auto.steps import (
     episodes_in_batch,
     in_trust_region,
     limited,
+    most_rate,
     proximal_adam,
 )
 from regrew.core import devices, moments
@@ -51,7 +52,7 @@ def in_stages(problem: Any, regularizer: Regularizer | None, limit: Any, size: i
 
     def both(problem: Any) -> Method:
         stages.append(_by_replay(problem, regularizer, lanes) if traits.replayable else _in_segments(problem, lanes))
-        stages.append(_on_whole_episodes(problem, regularizer, size or episodes_in_batch(traits)))
+        stages.append(_on_whole_episodes(problem, regularizer, limit, size or episodes_in_batch(traits)))
         return staged(stages[0][0], stages[1][0], after=after, trial=_LEAST_START)
 
     method = averaged(limited(problem, lanes, limit, both), regularizer)
@@ -112,10 +113,10 @@ def _in_segments(problem: Any, lanes: int) -> tuple[Method, str]:
     )
 
 
-def _on_whole_episodes(problem: Any, regularizer: Regularizer | None, episodes: int) -> tuple[Method, str]:
+def _on_whole_episodes(problem: Any, regularizer: Regularizer | None, limit: Any, episodes: int) -> tuple[Method, str]:
     problem = with_critic(problem, gae_lambda="auto", critic=default_critic(), centre=True)
     make = in_trust_region(problem, episodes, regularizer, 8, min(episodes, 2))
-    return at_divergence(problem, make, _ENDING_RATE), (
+    return at_divergence(problem, make, _ENDING_RATE, most_rate(limit, 8)), (
         f"{episodes} whole episodes with a critic whose λ rises to 1 wherever it shows a bias, "
         "8 clipped Adam steps on each batch, in a trust region"
     )

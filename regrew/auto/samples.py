@@ -20,6 +20,7 @@ from regrew.auto.steps import (
     immediate,
     in_trust_region,
     limited,
+    most_rate,
     proximal_adam,
     trust_radius,
 )
@@ -71,7 +72,9 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
 
     def of_policy(_lengths: None) -> Method:
         def method(problem: Any) -> Method:
-            return at_divergence(problem, in_trust_region(problem, size, regularizer, steps), 1e-2 / steps)
+            return at_divergence(
+                problem, in_trust_region(problem, size, regularizer, steps), 1e-2 / steps, most_rate(limit, steps)
+            )
 
         return limited(problem, size, limit, method)
 
@@ -80,7 +83,7 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
             optimizer = proximal_adam(regularizer, rate, SHORT_MEMORY, lengths)
             return reuse(problem, size, optimizer, steps=1, clip=CLIP, radius=trust_radius(regularizer))
 
-        return at_divergence(problem, make, 1e-2, lengths)
+        return at_divergence(problem, make, 1e-2, lengths=lengths)
 
     def chained(lengths: Tree) -> Method:
         def estimating(smoothing: Any) -> Method:
@@ -93,8 +96,7 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
         def make(rate: Scalar) -> Method:
             return optax.chain(first, proximal_adam(regularizer, rate, LONG_MEMORY, lengths))
 
-        most = math.inf if limit is None else 0.03  # θ must not outrun the multiplier
-        most = min(most, _LOGGED_RATE) if traits.logged else most
+        most = min(most_rate(limit), _LOGGED_RATE if traits.logged else math.inf)
         return paced(make, 1e-2, most=most, lengths=lengths)
 
     priced = "" if limit is None else " with a Lagrange multiplier"

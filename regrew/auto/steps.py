@@ -1,5 +1,6 @@
 """The optimizer and the trust region that `auto`'s recipes share."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -77,10 +78,17 @@ def in_trust_region(
     return lambda rate: reuse(problem, size, policy_adam(regularizer, rate), **options)
 
 
-def at_divergence(problem: Any, make: Callable[[Scalar], Method], rate: float, lengths: Tree = None) -> Method:
+def at_divergence(
+    problem: Any, make: Callable[[Scalar], Method], rate: float, most: float = math.inf, lengths: Tree = None
+) -> Method:
     """Steers the rate by the divergence, and by the moves of θ, though not those of a multiplier."""
-    divergence = optax.constant_schedule(DIVERGENCE)
-    return paced(make, rate, divergence=divergence, lengths=lengths, watched=lambda params: problem.separate(params)[0])
+    options = {"most": most, "lengths": lengths, "watched": lambda params: problem.separate(params)[0]}
+    return paced(make, rate, divergence=optax.constant_schedule(DIVERGENCE), **options)
+
+
+def most_rate(limit: Any, steps: int = 1) -> float:
+    """θ must not outrun a multiplier, or the cost would swing about its limit."""
+    return math.inf if limit is None else 0.03 / steps
 
 
 def episodes_in_batch(traits: Traits) -> int:

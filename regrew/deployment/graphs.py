@@ -53,7 +53,8 @@ def shrink(graph: Any, values: Values) -> None:
 
 def _layers(graph: Any, values: Values, constant: set[str]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Returns each dense layer's kernel and bias, with the inputs that never vary moved into the bias."""
-    layers, varying = {}, dict.fromkeys(constant, np.False_)
+    varying: dict[str, Any] = dict.fromkeys(constant, np.False_)
+    layers = {}
     for node in graph.node:
         if _is_dense(node, values, constant):
             source, kernel, *bias = (values[name] for name in node.input)
@@ -108,7 +109,7 @@ def _gives_batch_size(shape: Any, graph: Any, values: Values) -> bool:
 
 
 def _rows(kernel: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    rows = kernel[:, columns].any(1)
+    rows = np.count_nonzero(kernel[:, columns], 1) > 0
     return rows if rows.any() else np.arange(len(rows)) == 0
 
 

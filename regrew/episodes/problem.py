@@ -280,7 +280,7 @@ class Episodes(base.BaseProblem):
         if self.baseline:
             whole = advantages.leave_one_out(whole, jnp.ones((*whole.shape[:2], 1), bool), batch.lanes)
         for channel in (channel for channel, measure in enumerate(self._measures) if measure):
-            ahead = ahead.at[..., channel].set(whole[..., channel] * batch.alive)
+            ahead = ahead.at[..., channel].set(whole[..., channel] * (1 if batch.alive is None else batch.alive))
         return batch._replace(advantages=ahead, returns=values)
 
     def _earnings(self, steps: Steps) -> Earnings:

@@ -18,11 +18,11 @@ from regrew.prox.wrappers import Scaled
 
 
 class Quota(NamedTuple):
-    """At most `count` of the groups in these leaves may differ from zero."""
+    """At most `most` of the groups in these leaves may differ from zero."""
 
     paths: tuple[str, ...]
     axis: tuple[int, ...] | None  # that a group runs along; with None, each entry is a group
-    count: int
+    most: int
 
     def sizes(self, leaves: Leaves) -> Array:
         """Returns each group's norm, in one vector."""
@@ -33,8 +33,8 @@ class Quota(NamedTuple):
         return norm(jnp.moveaxis(kernel, -2, 0).reshape(kernel.shape[-2], -1))[:, 0]
 
     def chosen(self, sizes: Array) -> Array:
-        """Says which groups are the `count` largest."""
-        return keep_largest(sizes + jnp.finfo(sizes.dtype).tiny, self.count) != 0
+        """Says which groups are the `most` largest."""
+        return keep_largest(sizes + jnp.finfo(sizes.dtype).tiny, self.most) != 0
 
     def laid_out(self, values: Array, leaves: Leaves) -> Leaves:
         """Returns one value for each group, as arrays that broadcast to the leaves."""
@@ -73,7 +73,7 @@ class Size(Term):
         return [Quota((path,), (*range(kernels[path].ndim - 2), -1), count) for path, count in counts.items() if count]
 
     def value(self, leaves: Leaves) -> Array:
-        over = [jnp.count_nonzero(quota.sizes(leaves)) > quota.count for quota in self.quotas(leaves)]
+        over = [jnp.count_nonzero(quota.sizes(leaves)) > quota.most for quota in self.quotas(leaves)]
         return jnp.where(jnp.array(over).any(), jnp.inf, 0).astype(jnp.result_type(*leaves.values()))
 
     def prox(self, leaves: Leaves, steps: Leaves) -> Leaves:
