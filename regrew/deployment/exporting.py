@@ -137,7 +137,8 @@ def _probes(policy: Policy, params: PolicyParams) -> tuple[Tree, Tree]:
 
 def _converted(function: Callable[..., list[Array]], inputs: dict[str, Any], outputs: list[str]) -> Any:
     """The converter patches JAX and flax while it traces, so it is given a trace that was made without it."""
-    converter, (batch,) = checks.optional("jax2onnx", "export"), jax.export.symbolic_shape("batch")
+    (batch,), cumsum = jax.export.symbolic_shape("batch"), jnp.cumsum
+    converter = checks.optional("jax2onnx", "export")
     shapes = [jax.ShapeDtypeStruct((batch, *array.shape[1:]), array.dtype) for array in inputs.values()]
     with convolution.as_written():
         traced, names = hoist(function, *shapes), {"input_names": list(inputs), "output_names": outputs}
@@ -147,6 +148,8 @@ def _converted(function: Callable[..., list[Array]], inputs: dict[str, Any], out
         files = [pathlib.Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
         rule = next((f" at the operation {file.stem}" for file in files if file.parent.name == "lax"), "")
         raise ValueError(f"this policy cannot be converted to ONNX{rule}: {error}") from error
+    finally:
+        jnp.cumsum = cumsum  # the converter leaves its own there, which refuses a positional axis
 
 
 def _shrink(model: Any, inputs: dict[str, Any]) -> None:

@@ -29,7 +29,7 @@ _RATE = 1e-3
 _SETTLING = 100_000  # steps, after which the rates fall
 _UPDATES, _MINIBATCH = 32, 256  # for a batch of up to that many steps
 _IMAGE_UPDATES, _IMAGE_MINIBATCH = 8, 128  # since each costs several times as much
-_MOST_STEPS = 2**18  # that are kept
+_MOST_STEPS = 2**19  # that are kept. With half as many, a hopper forgot how it falls
 
 
 class Learned(NamedTuple):
@@ -304,7 +304,7 @@ def replay(
             can take as many steps of the policy, each on one of those `minibatches`.
         minibatch: Stored steps in each update; by default as many as a batch takes, and at least 256. For images
             it is half of that.
-        memory: The most bytes of stored steps. At most 2¹⁸ steps are kept.
+        memory: The most bytes of stored steps. At most 2¹⁹ steps are kept.
         decay: The critic's discount, if the problem's own is not lower.
         critic: A linen or nnx module that gives features of `(observation, action)`, or for choices of the
             observation alone. Both are standardized, and regrew adds the last, linear layer.

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import regrew as rg
 
-pytest.importorskip("jax2onnx")
+pytest.importorskip("onnxruntime")
 import onnx
 import onnxruntime
 
@@ -52,6 +52,7 @@ def test_the_file_holds_the_statistics_and_the_bounds_and_reports_the_mode(tmp_p
     greedy, sampling = (rg.evaluate(problem, params, KEY, 16, greedy=greedy) for greedy in (True, False))
     assert (exported.mode.mean, exported.mode.cost) == (greedy.mean, greedy.cost) != (sampling.mean, sampling.cost)
     assert exported.size == exported.path.stat().st_size
+    assert jnp.cumsum(jnp.ones((2, 1)), 0).tolist() == [[1], [2]]  # JAX is left as it was
 
 
 @pytest.mark.parametrize(
