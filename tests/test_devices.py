@@ -42,7 +42,7 @@ WORK = {
     "two stages": lambda: trained(
         problem := cartpole(), rg.auto(rg.replay(problem, critic=nn.Dense(4, precision="highest")))
     ),
-    "a critic": lambda: trained(problem := cartpole(), rg.auto(problem, rg.prox.l1(0.1))),
+    "a critic": lambda: trained(problem := cartpole(), rg.auto(rg.with_critic(problem), rg.prox.l1(0.1))),
     "exact Q-REPS": lambda: rg.train(rg.qreps.exact(MDP, 1, 1, np.ones((3, 2, 2))), np.zeros((3, 2)), KEY, 1).params,
     "solve": lambda: rg.mdp.solve(MDP),
     "a user's program": lambda: rg.constraints.minimize(lambda x: x @ MATRIX @ x, jnp.ones(4)).x,

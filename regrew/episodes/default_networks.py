@@ -15,9 +15,9 @@ _FRAME = 48  # the least height and width at which the first convolution takes s
 _FEW = 8  # inputs, for which a small and smooth policy does better
 
 
-def _dense(width: int, spread: float | None = None) -> nn.Module:
+def _dense(width: int, spread: float | None = None, precision: str | None = None) -> nn.Module:
     init = nn.initializers.variance_scaling(1, "fan_in", "normal") if spread is None else nn.initializers.normal(spread)
-    return nn.Dense(width, kernel_init=init, param_dtype=jnp.result_type(float))
+    return nn.Dense(width, kernel_init=init, precision=precision, param_dtype=jnp.result_type(float))
 
 
 def _features(observation: Tree) -> Array:
@@ -51,13 +51,13 @@ class PolicyNetwork(nn.Module):
 
 
 class CriticFeatures(nn.Module):
-    """Two layer-normalized layers of 128, after convolutions for images."""
+    """Two layer-normalized layers of 128, after convolutions for images. Values need every digit."""
 
     @nn.compact
     def __call__(self, observation: Tree, action: Array | None = None) -> Array:
         hidden = _features(observation) if action is None else flat([_features(observation), action])
         for _ in range(2):
-            hidden = nn.relu(nn.LayerNorm(param_dtype=jnp.result_type(float))(_dense(128)(hidden)))
+            hidden = nn.relu(nn.LayerNorm(param_dtype=jnp.result_type(float))(_dense(128, precision="highest")(hidden)))
         return hidden
 
 

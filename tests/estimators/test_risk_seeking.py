@@ -37,5 +37,5 @@ def test_devices_share_one_quantile():
 def test_bad_input_is_named():
     with pytest.raises(ValueError, match="top must be above 0"):
         rg.score_function(PROBLEM, 8, top=0)
-    with pytest.raises(ValueError, match=r"needs rg\.Problem"):
+    with pytest.raises(ValueError, match="needs a time limit"):
         rg.score_function(rg.episodes(rg.mdp.random(KEY, 2, 2), nn.Dense(2)), 8, top=0.5)

@@ -167,6 +167,7 @@ NOT_CONVEX = {
     "mcp": Case(lambda s: prox.mcp(s, 2.0), by_grid(mcp)),
     "scad": Case(prox.scad, by_grid(scad)),
     "top_k": Case(lambda s: prox.top_k(2, 1), best_pairs),
+    "sparsity": Case(lambda s: prox.sparsity(zeros=0.5), lambda x, s, step: x * (np.abs(x) > np.median(np.abs(x)))),
     "low_rank": Case(lambda s: prox.low_rank(2), leading_plane),
     "sphere": Case(prox.sphere, lambda x, s, step: s * x / np.linalg.norm(x)),
     "orthogonal": Case(lambda s: prox.orthogonal(), polar),
