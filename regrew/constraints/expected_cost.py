@@ -112,7 +112,7 @@ def lagrangian(
         )
         updates, inner_state = inner.update(updates, state.estimator, params, **extra)
         drawn, inner_state = collected(inner_state)
-        memories = jnp.where(lone := drawn.effective <= 1, np.power(_MEMORIES, 1 / _STRETCH), np.array(_MEMORIES))
+        memories = jnp.array(_MEMORIES) ** jnp.where(lone := drawn.effective <= 1, 1 / _STRETCH, 1)
         moments = jax.vmap(Pool.pooled, (0, None, 0))(state.moments, drawn, memories)
         now, smoothed, recent, whole = map(window, [drawn, *map(Pool._make, zip(*moments, strict=True))])
         gauge = state.gauge.updated(now, smoothed, recent, whole, state.price)

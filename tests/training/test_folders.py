@@ -59,6 +59,7 @@ def test_the_folder_is_the_one_that_was_meant(tmp_path, monkeypatch):
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     """A mock of gs://, kept in a local folder. Nothing can reach the network."""
+    pytest.importorskip("orbax.checkpoint", "0.12", "an older orbax reaches a bucket by other functions than these")
     from etils.epath import backend, gpath
     from orbax.checkpoint._src.path import gcs_utils
 
