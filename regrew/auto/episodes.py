@@ -1,5 +1,6 @@
 """What `auto` does with long episodes: a quick start that is biased, and then an end that is not."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from regrew.prox import Regularizer, sizes
 
 _REPLAY_RATE, _ENDING_RATE = 1e-3, 3e-4  # the first rates of the two stages
 _LEAST_START, _MOST_START = 100_000, 4_000_000  # environment steps
+_ENDING_STEPS = 8  # on each batch of whole episodes
 _EASING = 125  # batches over which a penalty comes to its strength
 
 
@@ -70,9 +72,7 @@ def _by_replay(problem: Any, regularizer: Regularizer | None, lanes: int) -> tup
     steps = max(problem.traits.replays // 2, 1)
 
     def make(rate: Scalar) -> Method:
-        def optimizer(regularizer: Regularizer | None) -> Method:
-            return proximal_adam(regularizer, rate, SHORT_MEMORY)
-
+        optimizer = functools.partial(proximal_adam, rate=rate, memory=SHORT_MEMORY)
         own = optimizer(None) if regularizer is None else _eased(sizes.stretched(regularizer, steps), steps, optimizer)
         return reuse(problem, lanes, own, steps=steps, minibatches=problem.traits.replays)
 
@@ -115,8 +115,8 @@ def _in_segments(problem: Any, lanes: int) -> tuple[Method, str]:
 
 def _on_whole_episodes(problem: Any, regularizer: Regularizer | None, limit: Any, episodes: int) -> tuple[Method, str]:
     problem = with_critic(problem, gae_lambda="auto", critic=default_critic(), centre=True)
-    make = in_trust_region(problem, episodes, regularizer, 8, min(episodes, 2))
-    return at_divergence(problem, make, _ENDING_RATE, most_rate(limit, 8)), (
+    make = in_trust_region(problem, episodes, regularizer, _ENDING_STEPS, min(episodes, 2))
+    return at_divergence(problem, make, _ENDING_RATE, most_rate(limit, _ENDING_STEPS)), (
         f"{episodes} whole episodes with a critic whose λ rises to 1 wherever it shows a bias, "
-        "8 clipped Adam steps on each batch, in a trust region"
+        f"{_ENDING_STEPS} clipped Adam steps on each batch, in a trust region"
     )

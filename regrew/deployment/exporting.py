@@ -162,8 +162,7 @@ def _shrink(model: Any, inputs: dict[str, Any]) -> None:
     opened.CopyFrom(model)
     for name in {name for node in graph.node for name in node.output if name} - {out.name for out in graph.output}:
         opened.graph.output.add(name=name)
-    constants = {tensor.name: graphs.numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    graphs.shrink(graph, inputs | constants | _run(opened, inputs))
+    graphs.shrink(graph, inputs | _run(opened, inputs))
 
 
 def _run(model: Any, inputs: dict[str, Any]) -> dict[str, np.ndarray]:

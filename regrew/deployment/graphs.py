@@ -24,8 +24,9 @@ def shrink(graph: Any, values: Values) -> None:
 
     Args:
         graph: It is changed in place. It may have no loops or branches.
-        values: Every tensor's value for one batch, which gives the shapes and the constants.
+        values: The inputs and every node's result for one batch, which give the shapes and the constants.
     """
+    values = values | {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     constant = {tensor.name for tensor in graph.initializer} | {""}
     for node in graph.node:
         constant.update(node.output if constant.issuperset(node.input) else ())
