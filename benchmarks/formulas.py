@@ -1,4 +1,4 @@
-"""Formula search: time to the answer, fits per second, error beside a neural network, and the controller's worth."""
+"""Formula search on equations: time to the answer, error beside a neural network, and the controller's worth."""
 
 import functools
 import pathlib
@@ -13,7 +13,6 @@ import numpy as np
 import optax
 
 import regrew as rg
-from regrew.fex import controller, fitting, operators, trees
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
 import equations
@@ -70,32 +69,6 @@ def untried():
         yield solved(f"{make.__name__}, d = {D}", make(D), min(SEEDS, 3))
 
 
-def throughput():
-    """Short fits of random trees to the Poisson problem. PyTorch gets the same starts, Laplacian and stopping rule."""
-    import formulas_torch
-
-    equation = equations.poisson(D)
-    for depth in (2, 3):
-        space = trees.Space(
-            depth, D, operators.unary_operators(rg.fex.UNARY), operators.binary_operators(rg.fex.BINARY)
-        )
-        began = time.perf_counter()
-        fit = fitting.Fitter(space, rg.fex.least_squares(equation.residuals), KEY)
-        compiling, random = time.perf_counter() - began, np.random.default_rng(0)
-        starts = [
-            fit.start(space.canonical(random.integers(space.options))) for _ in range(harness.sized(smoke=2, cpu=64))
-        ]
-        (ours,) = harness.side_by_side(functools.partial(fit, starts, controller.SHORT))
-        points = [np.array(draw(KEY, equations.POINTS, D)) for draw in (rg.fex.interior, rg.fex.boundary)]
-        loss = float(np.median([candidate.loss for candidate in fit(starts, controller.SHORT)]))
-        for method in (formulas_torch.levenberg_marquardt, formulas_torch.adam_then_lbfgs):
-            began = time.perf_counter()
-            losses = [method(formulas_torch.poisson(space, start.tree, *points), start) for start in starts]
-            each = ours.warm / len(starts), (time.perf_counter() - began) / len(starts)
-            details = {"compile": compiling, "median loss": loss, "peer's": float(np.median(losses))}
-            yield harness.row(f"one fit at depth {depth}", f"PyTorch, {method.__name__}", *each, **details)
-
-
 def learning():
     """Short fits for each planted formula of depth 3 that is found: those of all the searches, over the successes."""
     x = np.random.default_rng(0).uniform(-1.5, 1.5, (160, 4))
@@ -111,7 +84,9 @@ def learning():
     totals = np.zeros((2, 2))
     for name, y in list(targets.items())[: harness.sized(smoke=1, cpu=None)]:
         search = functools.partial(rg.fex.search, rg.fex.regression(x, y), 4, **options)
-        runs = [[search(key, **rate) for key in jax.random.split(KEY, SEEDS)] for rate in ({}, {"learning_rate": 0})]
+        runs = [
+            [search(key, **rate) for key in jax.random.split(KEY, min(SEEDS, 2))] for rate in ({}, {"learning_rate": 0})
+        ]
         sums = np.sum([[(run.scored, run.exact) for run in group] for group in runs], 1)
         totals += sums
         yield per_success(name, sums)
@@ -120,8 +95,8 @@ def learning():
 
 def per_success(name, sums):
     counts = (float(fits / found) if found else np.inf for fits, found in sums)
-    return harness.row(name, "uniform random search", *counts, "fits", found=int(sums[0, 1]), peers=int(sums[1, 1]))
+    return harness.row(name, "an untrained controller", *counts, "fits", found=int(sums[0, 1]), peers=int(sums[1, 1]))
 
 
 if __name__ == "__main__":
-    harness.run(published, untried, throughput, learning)
+    harness.run(published, untried, learning)

@@ -59,6 +59,28 @@ def path(sweep: Sweep, name: str, ax: Any = None, *, most: int = 50) -> Any:
     return ax
 
 
+def front(result: Any, ax: Any = None) -> Any:
+    """Draws the held-out loss against the size of the formulas on a search's front.
+
+    Args:
+        result: From `rg.fex.search`. A star marks its own formula.
+        ax: Matplotlib axes, or None for a new figure.
+
+    Returns:
+        The axes.
+
+    >>> import jax, numpy as np, regrew as rg
+    >>> x = np.random.default_rng(0).uniform(1, 5, (100, 2))
+    >>> ax = rg.plot.front(rg.fex.search(rg.fex.regression(x, x[:, 0] / x[:, 1]), 2, jax.random.key(0)))
+    """
+    ax, sizes, losses = _axes(ax), [one.size for one in result.front], [one.loss for one in result.front]
+    ax.step(sizes, losses, where="post", marker="o")
+    ax.plot(result.size, result.loss, "*", markersize=14, label=f"${result.latex}$" if result.size < 40 else "result")
+    ax.set(xlabel="size", ylabel="held-out loss", yscale="log" if min(losses) > 0 else "linear")
+    ax.legend()
+    return ax
+
+
 def _axes(ax: Any) -> Any:
     return checks.optional("matplotlib.pyplot", "plot").subplots(layout="constrained")[1] if ax is None else ax
 

@@ -12,7 +12,7 @@ from cases import KEY
 import regrew as rg
 from regrew.core import devices
 from regrew.core.closures import hoist
-from regrew.fex import fitting, refinement
+from regrew.fex import fitting
 
 MATRIX = np.eye(4, dtype=np.float32) + 0.1
 MDP = rg.mdp.Tabular(cases.TRANSITIONS, cases.REWARDS, 0.9)
@@ -46,7 +46,6 @@ WORK = {
     "exact Q-REPS": lambda: rg.train(rg.qreps.exact(MDP, 1, 1, np.ones((3, 2, 2))), np.zeros((3, 2)), KEY, 1).params,
     "solve": lambda: rg.mdp.solve(MDP),
     "a user's program": lambda: rg.constraints.minimize(lambda x: x @ MATRIX @ x, jnp.ones(4)).x,
-    "pruning": lambda: refinement._l1_path(jnp.ones(4), jnp.ones(4, bool), MATRIX),
     "nuclear_norm": lambda: derivative(rg.prox.nuclear_norm(0.1)),
     "psd_cone": lambda: derivative(rg.prox.psd_cone()),
     "doubly_stochastic": lambda: derivative(rg.prox.doubly_stochastic()),

@@ -19,7 +19,7 @@ from regrew.core.types import Tree
 # Options for XLA on a CPU. The first proves more copies needless. The others cut compilation by a half and two thirds.
 IN_PLACE = (("xla_cpu_copy_insertion_use_region_analysis", True),)
 _FEW_PASSES = (*IN_PLACE, ("xla_backend_optimization_level", 1), ("xla_llvm_disable_expensive_passes", True))
-_NO_PASSES = (("xla_backend_optimization_level", 0), ("xla_llvm_disable_expensive_passes", True))
+NO_PASSES = (("xla_backend_optimization_level", 0), ("xla_llvm_disable_expensive_passes", True))
 with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
 _MOST_PROGRAMS, _MOST_EMBEDDED_BYTES = 32, 2**16
@@ -87,7 +87,7 @@ def options_for(closure: Closure, *, once: bool) -> tuple[Any, ...]:
     """Returns the options that leave out optimizations where they would cost more time than they save."""
     lengths, operations = closure.trace.parameter("length"), closure.trace.operations
     if once and not lengths and "while" not in operations and sum(closure.trace.sizes()) < _LITTLE_WORK:
-        return _NO_PASSES
+        return NO_PASSES
     # A long loop, such as a rollout, spends its time starting kernels, not inside them.
     return _FEW_PASSES if max(lengths, default=0) >= (2 if "while" in operations and once else _LONG_LOOP) else ()
 
@@ -116,10 +116,12 @@ def call(function: Callable[..., Tree], *args: Tree, owner: Any = None) -> Tree:
     return result
 
 
-def compiled(function: Callable[..., Tree], *args: Tree, owner: Any = None) -> Callable[..., Tree]:
-    """Returns `function` as it is now, for many calls on arguments like these."""
+def compiled(
+    function: Callable[..., Tree], *args: Tree, owner: Any = None, cpu: tuple[Any, ...] = ()
+) -> Callable[..., Tree]:
+    """Returns `function` as it is now, for many calls on arguments like these. See `program`."""
     closure = frozen(hoist(function, *args))
-    return functools.partial(program(Closure.__call__, closure, owner), closure)
+    return functools.partial(program(Closure.__call__, closure, owner, cpu), closure)
 
 
 def forget() -> None:

@@ -1,8 +1,7 @@
-"""The policy over trees, and the cache of their scores."""
+"""The policy that chooses which tree to edit, and how."""
 
-import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,76 +11,106 @@ import numpy as np
 from regrew.core import programs
 from regrew.core.types import Array, Key, Method
 from regrew.distributions import Categorical
-from regrew.fex.fitting import Candidate, Effort, Fitter
-from regrew.fex.trees import Choices
+from regrew.fex import pool
+from regrew.fex.edits import Edit, Editor, Kind
+from regrew.fex.operators import IDENTITY, POWER, Primitive
+from regrew.fex.spaces import Space
 from regrew.problems.host import host
 from regrew.problems.sampled import Problem
 from regrew.training.step import step
 
-_EXPLORATION = 0.1
-_FITTED_AT = (1, 3, 9)  # a tree that keeps being drawn earns a new start at these draws
-SHORT = Effort(20, 1e-3, range(1))
+_EXPLORATION = 0.5  # the share of each choice that follows the first odds, whatever has been learned
+_PLACES = 12  # in a tree, counted round and round
+_KINDS = dict(zip(Kind, (6, 3, 3, 3, 1, 2, 3, 1, 1), strict=True))  # their odds
+_LENGTHS = 0.2, 1, 2, 2, 2, 1.5, 1, 0.7, 0.5  # odds of a parent, from the shortest kind on
+_PLAIN = {IDENTITY.name: 0.4, POWER.name: 1.0}
+Action = tuple[int, ...]
 
 
 class Controller:
-    """Draws each operator from its own logits, and learns from the scores of the trees that they make.
+    """Draws each part of an edit from its own logits, and learns from how the trees that they make score."""
 
-    Attributes:
-        cache: The best fit of each tree so far.
-        scored: The number of fits.
-    """
+    def __init__(
+        self,
+        members: pool.Pool,
+        editor: Editor,
+        unary: Sequence[Primitive],
+        binary: Sequence[Primitive],
+        method: Callable[[Problem], Method],
+    ) -> None:
+        self.pool, self.editor, self._make_method = members, editor, method
+        outer = [one for one in unary if one is not POWER]
+        choices = [  # the options for each field of an edit, and their first odds
+            (list(_KINDS), list(_KINDS.values())),
+            (range(_PLACES), np.ones(_PLACES)),
+            (outer, _odds(outer)),
+            (binary, np.ones(len(binary))),
+            (editor.starts.leaves, _odds(editor.starts.leaves)),
+            *[((False, True), np.ones(2))] * 2,
+        ]
+        self._options = [options for options, _ in choices]
+        odds = [*(row for _, row in choices), _LENGTHS, 1 / np.arange(1, pool.KEPT + 1)]
+        width = max(map(len, odds))
+        self._first = np.array([np.pad(row / np.sum(row), (0, width - len(row))) for row in odds], np.float32)
+        self._rewards: dict[Action, float] = {}
+        self._asked: list[Action] = []
+        self._step = None
 
-    def __init__(self, fit: Fitter, score: Callable[[float], float], method: Callable[[Problem], Method]) -> None:
-        self.fit, self.score, self.scored = fit, score, 0
-        self.cache: dict[Choices, Candidate] = {}
-        self._draws: collections.Counter[Choices] = collections.Counter()
-        self._asked: list[Choices] = []
-        options = fit.space.options[:, None]
-        allowed = np.arange(options.max()) < options
+    def round(self, key: Key, space: Space) -> float:
+        """Takes one step among the trees of a space, and returns the share of its draws that earned a fit.
+
+        A callback must not wait for another compiled program. So the step first runs only to learn which edits
+        it draws, and runs again once they have their rewards.
+        """
+        self._step = self._step or self._compiled(key)
+        self._rewards.clear()
+        drawn, before = 0, self.pool.scored
+        while True:
+            self._asked.clear()
+            logits, state, _ = jax.block_until_ready(self._step(*self._position, key))
+            asked = [action for action in dict.fromkeys(self._asked) if action not in self._rewards]
+            if not asked:
+                break
+            drawn += len(asked)
+            self._try(asked, space)
+        self._position = logits, state
+        return (self.pool.scored - before) / max(drawn, 1)
+
+    def _compiled(self, key: Key) -> Callable[..., Any]:
+        first, allowed = self._first, self._first > 0
 
         def policy(logits: Array) -> Categorical:
-            mixed = (1 - _EXPLORATION) * jax.nn.softmax(logits, where=allowed) + _EXPLORATION / options
-            return Categorical(jnp.log(mixed), allowed, event_dims=1)
+            learned = jax.nn.softmax(logits + np.log(np.where(allowed, first, 1)), where=allowed)
+            mixed = (1 - _EXPLORATION) * learned + _EXPLORATION * first
+            return Categorical(jnp.log(jnp.where(allowed, mixed, 1)), allowed, event_dims=1)
 
         def sample(logits: Array, key: Key) -> Array:
             return policy(logits).sample(key)
 
-        self.method = method(Problem(sample, lambda logits, x: policy(logits).log_prob(x), score=host(self._scores)))
-        logits = jnp.zeros(allowed.shape)
-        self._uniform = self._position = logits, programs.call(self.method.init, logits)
-        self._step = None
+        problem = Problem(sample, lambda logits, x: policy(logits).log_prob(x), score=host(self._scores))
+        method, logits = self._make_method(problem), jnp.zeros(first.shape)
+        self._position = logits, programs.call(method.init, logits)
+        return programs.compiled(functools.partial(step, method), *self._position, key, cpu=programs.NO_PASSES)
 
-    def round(self, key: Key) -> bool:
-        """Takes one step, and says whether anything is left to try.
-
-        A callback must not wait for another compiled program. So the step first runs only to learn which trees
-        it draws, and runs again once they are in the cache.
-        """
-        self._step = self._step or programs.compiled(functools.partial(step, self.method), *self._position, key)
-        drawn = fitted = 0
-        while True:
-            self._asked.clear()
-            logits, state, _ = jax.block_until_ready(self._step(*self._position, key))
-            asked = self._asked if not drawn else [tree for tree in self._asked if tree not in self.cache]
-            if not asked:
-                break
-            drawn, fitted = drawn + len(asked), fitted + self._fit(asked)
-        stale, was_uniform = 8 * fitted < drawn, self._position is self._uniform
-        self._position = self._uniform if stale else (logits, state)  # one that finds nothing new starts afresh
-        return not (stale and was_uniform)
-
-    def _fit(self, trees: list[Choices]) -> int:
-        due = []
-        for tree in trees:
-            self._draws[tree] += 1
-            due += [tree] * (self._draws[tree] in _FITTED_AT)
-        for tree, candidate in zip(due, self.fit([self.fit.start(tree) for tree in due], SHORT), strict=True):
-            if tree not in self.cache or candidate.loss < self.cache[tree].loss:
-                self.cache[tree] = candidate._replace(curvature=None)
-        self.scored += len(due)
-        return len(due)
+    def _try(self, actions: list[Action], space: Space) -> None:
+        """The reward is log(1 + L / loss), for the least loss L of a tree that is no longer; or 0 without a fit."""
+        due = {}
+        for action in actions:
+            *choices, length, rank = action
+            edit = Edit(*(options[choice] for options, choice in zip(self._options, choices, strict=True)))  # pyright: ignore
+            tree = self.editor(self.pool.parent(length, rank), edit)
+            if tree and space.holds(tree) and self.pool.is_due(tree, edit.rounded):
+                due[action] = tree
+        rewards = np.logaddexp(0, self.pool.offer(list(due.values())))
+        self._rewards |= dict.fromkeys(actions, 0.0) | dict(zip(due, rewards, strict=True))
 
     def _scores(self, batch: Any) -> list[float]:
-        trees = [self.fit.space.canonical(tree) for tree in batch.tolist()]
-        self._asked += trees
-        return [self.score(self.cache[tree].loss) if tree in self.cache else 0.0 for tree in trees]
+        actions = list(map(tuple, batch.tolist()))
+        self._asked += actions
+        return [self._rewards.get(action, 0.0) for action in actions]
+
+
+def _odds(operators: Sequence[Primitive]) -> np.ndarray:
+    """The identity and the power of a leaf share half of the odds, and all the other operators the rest."""
+    plain = np.array([_PLAIN.get(one.name, 0) for one in operators])
+    return np.where(plain > 0, plain / (plain.sum() or 1), 1 / max((plain == 0).sum(), 1))

@@ -1,20 +1,19 @@
 """What a formula is judged by. A loss is a mean over numbered blocks of points."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regrew.core import checks, labels
+from regrew.core import checks
 from regrew.core.closures import hoist
 from regrew.core.devices import contract, full_precision
 from regrew.core.types import Array, Key
-from regrew.problems.data import Rows, aligned, as_column
+from regrew.fex.trees import Node
 
 Function = Callable[[Array], Array]
-_BLOCK = 256  # rows of a regression
 _CHUNK = 2**21  # entries of the largest array of tangents
 
 
@@ -23,21 +22,34 @@ class Loss:
 
     Attributes:
         fitted: The blocks that a long fit uses. A short one uses the first.
+        whole: Those that the last fit of a result uses.
         fresh: The blocks that no fit sees.
         inputs: Typical points, (rows, dimension), where they are known.
-        outputs: The mean and the spread of u's typical values.
+        extremes: The least and the greatest of each coordinate over all points, likewise.
+        outputs: The values that u should have at `inputs`.
         columns: The labels of the coordinates' columns, where they have some.
     """
 
-    fitted, fresh = range(4), range(4, 12)
+    fitted, whole, fresh = range(4), range(4), range(4, 12)
     inputs: np.ndarray | None = None
-    outputs = (0.0, 1.0)
+    extremes: np.ndarray | None = None
+    outputs: np.ndarray | None = None
     columns: list[Any] | None = None
 
     def __init__(self, function: Callable[[Function, Key], Any]) -> None:
         if not callable(function):
             raise TypeError(f"the loss must be a function of (u, key); got {function!r}")
         self.function = function
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the fits."""
+        return np.dtype(jnp.result_type(float))
+
+    @property
+    def precision(self) -> float:
+        """The relative error that rounding alone explains."""
+        return float(np.finfo(self.dtype).eps)
 
     @full_precision()
     def __call__(self, u: Function, key: Key) -> Array:
@@ -49,6 +61,10 @@ class Loss:
     def observations(self, u: Function, key: Key) -> int:
         """Returns how many numbers a long fit rests on, which sets the price of a constant."""
         return 10**7  # a bare loss may hold any offset, so its size says nothing of its noise
+
+    def tails(self, tree: Node) -> float:
+        """Returns how many times fewer observations a formula's loss really rests on, since a few errors are large."""
+        return 1.0
 
     def model(self, make: Callable[[Array], Function], constants: Array, key: Key, block: Any) -> tuple[Array, ...]:
         """Returns the loss of `make(constants)`, half its gradient, and half its Hessian or a stand-in."""
@@ -91,7 +107,19 @@ class LeastSquares(Loss):
 
 
 def least_squares(residuals: Callable[[Function, Key], Any]) -> LeastSquares:
-    """Returns the loss mean(r²) for `residuals(u, key) -> r`: a vector, or a tuple of vectors and scalars."""
+    """Returns the loss mean(r²), which `search` fits by Gauss-Newton steps: far faster than any other loss.
+
+    Args:
+        residuals: `(u, key) -> r`, a vector or a tuple of vectors and scalars. Draw its points from `key`.
+
+    Returns:
+        A loss for `search`, which can also be called as `loss(u, key)`.
+
+    >>> import jax, regrew as rg
+    >>> loss = rg.fex.least_squares(lambda u, key: jax.vmap(u)(rg.fex.interior(key, 64, 2)) - 3)
+    >>> float(loss(lambda x: 1.0, jax.random.key(0)))
+    4.0
+    """
     return LeastSquares(residuals)
 
 
@@ -118,55 +146,3 @@ def _linearized(function: Callable[[Array], tuple[Array, Any]], point: Array) ->
         return value, jax.vmap(along)(basis), extras
     rows = jax.lax.map(jax.vmap(along), basis.reshape(chunks, -1, point.size))
     return value, jax.lax.collapse(rows, 0, 2)[: point.size], extras
-
-
-class Regression(LeastSquares):
-    """Rows in a fixed random order, in blocks. The last fifth is kept fresh."""
-
-    def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
-        super().__init__(lambda u, _: jax.vmap(u)(jnp.asarray(x)) - y)
-        order = np.random.default_rng(0).permutation(len(y))
-        parts = np.split(order, [len(y) - len(y) // 5])
-        self.rows = len(parts[0])
-        size = -(-self.rows // -(-self.rows // _BLOCK))
-        counts = [-(-len(part) // size) for part in parts]
-        self.fitted, self.fresh = range(counts[0]), range(counts[0], sum(counts))
-        index = np.concatenate([np.resize(part, count * size) for part, count in zip(parts, counts, strict=True)])
-        weights = [  # rows that only fill a block count for nothing
-            (np.arange(count * size) < len(part)) * np.sqrt(count * size / len(part))
-            for part, count in zip(parts, counts, strict=True)
-        ]
-        columns = x[index], y[index], np.concatenate(weights)
-        self.blocks = [jnp.asarray(column.reshape(-1, size, *column.shape[1:]), float) for column in columns]
-        self.inputs, self.outputs = x[parts[0][:size]], (float(y.mean()), float(y.std()))
-
-    def residuals(self, u: Function, key: Key, block: Any) -> Array:
-        x, y, weights = (column[block] for column in self.blocks)
-        return weights * (jax.vmap(u)(jnp.asarray(x)) - y)
-
-    def observations(self, u: Function, key: Key) -> int:
-        return self.rows
-
-
-def regression(x: Any, y: Any) -> LeastSquares:
-    """Returns the mean squared error of u(x) against y. A fifth of the rows is held out, for the reported loss.
-
-    Args:
-        x: (rows, dimension), or (rows,) for one coordinate. A frame's or a dict's columns name the coordinates.
-        y: (rows,). Series and frames are matched by their index.
-    """
-    names = list(x) if isinstance(x, Mapping) else labels.column_names(x)
-    x, y = aligned(x=x, y=y)
-    inputs, outputs = Rows.of(x, "x", floats=True).columns, as_column("y", y, floats=True)
-    inputs = np.asarray(inputs if names is None else np.column_stack([inputs[name] for name in names]), float)
-    inputs, outputs = inputs[:, None] if inputs.ndim == 1 else inputs, np.asarray(outputs, float)
-    if inputs.ndim != 2 or outputs.shape not in ((len(inputs),), (len(inputs), 1)):
-        raise ValueError(f"x must be (rows, dimension) and y (rows,); got {inputs.shape} and {outputs.shape}")
-    if len(inputs) < 5:
-        raise ValueError(f"regression needs at least 5 rows, to hold one out; got {len(inputs)}")
-    for name, values in (("x", inputs), ("y", outputs)):
-        if len(rows := np.nonzero(np.isinf(values))[0]):
-            raise ValueError(f"{name} is infinite in row {rows[0]}")
-    loss = Regression(inputs, outputs.ravel())
-    loss.columns = names
-    return loss

@@ -11,7 +11,7 @@ import numpy as np
 from regrew.core import checks, programs
 from regrew.core.devices import broadcasting
 from regrew.core.types import Array, Key
-from regrew.fex.trees import Formula
+from regrew.fex.spaces import Formula
 
 Function = Callable[[Array], Array]
 

@@ -1,158 +1,167 @@
-"""From good candidates to short formulas: long fits, nearby trees, pruning and round numbers."""
+"""From a good fit to a short formula: a constant that the data cannot tell from a simple number becomes it."""
 
 import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from fractions import Fraction
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from regrew import prox
-from regrew.core.devices import contract
-from regrew.core.types import Array
-from regrew.fex.controller import SHORT
-from regrew.fex.fitting import Candidate, Effort, Fitter, trimmed
-from regrew.fex.operators import IDENTITY
-from regrew.fex.trees import Space
+from regrew.fex import numbers, trees
+from regrew.fex.fitting import Candidate, Effort, Fitter
+from regrew.fex.normal_form import normalized
+from regrew.fex.operators import INVERSE
+from regrew.fex.standards import Standard, description
+from regrew.fex.trees import Constant, Node
 
-_STRENGTHS = 10.0 ** np.arange(-9, 0, 0.5)
-
-
-@dataclasses.dataclass(frozen=True)
-class Standard:
-    """How losses compare.
-
-    Attributes:
-        scale: The size of the loss of a formula that explains nothing.
-        observations: How many numbers a long fit rests on.
-        precision: The spacing of floats at 1.
-    """
-
-    scale: float
-    observations: int
-    precision: float
-
-    def score(self, loss: float) -> float:
-        """The controller's reward: log(1 + scale / loss), which is 0 for an overflow. It goes on rising below 0."""
-        floor = self.precision**2 * self.scale
-        return math.log1p(self.scale / max(loss, floor)) + math.log1p(max(-loss, 0) / self.scale)
-
-    def rounding(self, candidate: Candidate) -> float:
-        """The loss that rounding alone explains. Constants that cancel each other earn only so much allowance."""
-        assert candidate.curvature is not None
-        sensitivity = float(np.diag(candidate.curvature) @ candidate.constants.astype(float) ** 2)
-        return 4 * self.precision**2 * (self.scale + min(sensitivity, 1e4 * self.scale))
-
-    def price(self, lowest: Candidate) -> float:
-        """The loss that a constant or an operator must save: the Bayesian information criterion's, near `lowest`."""
-        return abs(lowest.loss) * 1.5 * math.log(self.observations + 1) / self.observations + self.rounding(lowest) / 4
-
-    def cost(self, space: Space, candidate: Candidate, lowest: Candidate) -> float:
-        operators = np.count_nonzero(np.array(candidate.tree[: space.nodes]) > IDENTITY)
-        scales_of_one = np.count_nonzero(np.abs(space.split(candidate.constants)[0][:, 0]) == 1)
-        return candidate.loss + self.price(lowest) * (np.count_nonzero(candidate.constants) - scales_of_one + operators)
+_COUPLING = 30
+_TURNED = {"sin": ("cos", -np.pi / 2), "cos": ("sin", np.pi / 2)}
+Proposal = Callable[[float, float], Constant | None]  # from a constant's value and standard error
 
 
 @dataclasses.dataclass(frozen=True)
 class Refiner:
     fit: Fitter
     standard: Standard
+    points: np.ndarray
 
-    def __call__(self, pool: Sequence[Candidate]) -> list[Candidate]:
-        """Returns the pool's formulas and the best one's neighbours, each fitted at length and made short."""
-        refined = self._ranked(self._long(pool, 100))
-        if not refined:
-            return []
-        refined = self._ranked([*map(self._pruned, refined[:2]), *refined[2:]])
-        for _ in range(4):
-            best = refined[0]
-            refined = self._ranked([*refined, *map(self._pruned, self._nearby(best))])
-            if refined[0].tree == best.tree:
-                break
-        return [self._rounded(refined[0]), *refined[1:]]
-
-    def _long(self, candidates: Sequence[Candidate], iterations: int = 30) -> list[Candidate]:
-        return self.fit(candidates, Effort(iterations, 1e-5, self.fit.loss.fitted))
-
-    def _ranked(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        finite = [candidate for candidate in candidates if candidate.loss < np.inf]
-        lowest = min(finite, key=lambda candidate: candidate.loss, default=None)
-        return sorted(finite, key=lambda candidate: self.standard.cost(self.fit.space, candidate, lowest))  # pyright: ignore
-
-    def _nearby(self, best: Candidate) -> list[Candidate]:
-        """Returns the best few of the trees with one operator changed. Many trees mimic the right one closely."""
-        space, starts = self.fit.space, {}
-        for node, tree in space.neighbours(best.tree):
-            fresh = self.fit.start(tree)
-            kept = np.where(fresh.free & (best.constants != 0), best.constants, fresh.constants * 0.1)
-            both = kept, np.where(space.beneath(node), fresh.constants, kept)
-            starts.setdefault(space.canonical(tree), [fresh._replace(constants=constants) for constants in both])
-        fitted = self.fit([start for pair in starts.values() for start in pair], SHORT)
-        shortlist = {candidate.tree: candidate for candidate in reversed(self._ranked(fitted))}
-        refined = self._ranked(self._long(self._ranked(list(shortlist.values()))[:8], 60))
-        return [candidate for candidate in refined if candidate.loss < self.standard.cost(space, best, best)]
-
-    def _pruned(self, candidate: Candidate) -> Candidate:
-        """Refits on each support of the l1 path and keeps the cheapest, for as long as that removes constants."""
-        while True:
-            candidate, trials = self._normalized(candidate), {}
-            assert candidate.curvature is not None
-            for constants in np.asarray(_l1_path(*candidate[1:3], candidate.curvature / self.standard.scale)):
-                trial = trimmed(self.fit.space, candidate._replace(constants=constants))
-                trials.setdefault(trial.free.tobytes(), trial)
-            trials.pop(candidate.free.tobytes(), None)
-            best = self._ranked([candidate, *self._long(list(trials.values()), 15)])[0]
-            if best is candidate:
-                return candidate
-            candidate = best
-
-    def _normalized(self, candidate: Candidate) -> Candidate:
-        """Fixes shifts at 0 and factors at ±1 where others can do their work, which would mislead the l1 path."""
-        every = np.arange(self.fit.space.size)
-        inner, leaves = self.fit.space.split(every)
-        candidate = candidate._replace(free=candidate.constants != 0)
-        for place in (*leaves[:, -1], *inner[::-1, 1], *leaves[:, -1]):
-            candidate = self._fixed(candidate, every == place, 0)
-        for places in (*inner[:, :1], *leaves[:, :-1]):
-            largest = places[np.abs(candidate.constants[places]).argmax()]
-            candidate = self._fixed(candidate, every == largest, np.sign(candidate.constants))
+    def __call__(self, candidate: Candidate) -> Candidate:
+        """Returns the formula fitted at length and made short."""
+        freed = trees.mapped(_with_free_exponents, candidate.tree)
+        candidate = self._shortened(self._refitted(freed, 100))
+        for path, node in trees.walk(candidate.tree):
+            if node.operator.name in _TURNED and node.children and trees.is_free(node.children[0].shift):
+                turned = self._turned(candidate, path, node)
+                if turned.loss < np.inf and description(turned.tree) < description(candidate.tree):
+                    return turned
         return candidate
 
-    def _rounded(self, candidate: Candidate) -> Candidate:
-        """Fixes the constants that all but have two digits."""
-        for _ in range(2):
-            short = np.array([float(f"{constant:.2g}") for constant in candidate.constants])
-            candidate = self._fixed(candidate, np.isclose(candidate.constants, short, rtol=2e-5, atol=0), short)
-        return candidate
-
-    def _fixed(self, candidate: Candidate, places: np.ndarray, values: np.ndarray | float) -> Candidate:
-        """Returns the candidate with these values in these places, and refitted, if that costs next to nothing."""
-        if not (places := places & candidate.free).any():
+    def _turned(self, candidate: Candidate, path: trees.Path, node: Node) -> Candidate:
+        """Writes a sine as a cosine, or the reverse, whose phase may be the simple number."""
+        (name, turn), (child,), space = _TURNED[node.operator.name], node.children, self.fit.space
+        if name not in space.indices:
             return candidate
-        constants = np.where(places, values, candidate.constants)
-        trial = trimmed(self.fit.space, candidate._replace(constants=constants, free=candidate.free & ~places))
-        (trial,) = self._long([trial])
-        return trial if trial.loss <= candidate.loss + self.standard.price(candidate) else candidate
+        node = node._replace(
+            operator=space.unary[space.indices[name]], children=(child._replace(shift=child.shift + turn),)
+        )
+        return self._shortened(self._refitted(trees.replaced(candidate.tree, path, node), 5))
+
+    def _shortened(self, candidate: Candidate) -> Candidate:
+        candidate = self._tidied(candidate)
+        while candidate.loss < np.inf:
+            before = description(candidate.tree)
+            candidate = self._fixed(candidate, _zero)
+            candidate = self._fixed(candidate, numbers.simple_exponent, _exponents)
+            candidate = self._fixed(candidate, numbers.simple, _in_natural_units)
+            if description(candidate.tree) >= before:
+                break
+        return candidate
+
+    def rounded(self, candidate: Candidate) -> Candidate:
+        """Returns the formula fitted to all the data, without the digits that mean nothing."""
+        if self.fit.loss.whole != self.fit.loss.fitted:
+            return self.fit([candidate.tree], Effort(10, 1e-7, self.fit.loss.whole))[0]
+        candidate = self._fixed(candidate, numbers.decimal, _exponents)
+        return self._fixed(candidate, numbers.decimal, _in_natural_units)
+
+    def thinned(self, candidate: Candidate) -> Iterator[Candidate]:
+        """Yields ever shorter formulas, each without the variable that the one before needed least."""
+        while len(places := np.flatnonzero(_weights(candidate.tree)).tolist()) > 1:
+            values = trees.constants(candidate.tree)
+            loose = [float(value) if value and place in places else value for place, value in enumerate(values)]
+            tree = trees.with_constants(candidate.tree, loose)
+            candidate = self._refitted(tree if tree.is_power else tree._replace(shift=float(tree.shift)), 0)
+            losses = np.array(loose, float) ** 2 / np.diag(self._covariance(candidate)).clip(1e-300)
+            candidate = self._tidied(self._tried(candidate, {min(places, key=lambda place: losses[place]): 0}))
+            if not candidate.loss < np.inf or np.count_nonzero(_weights(candidate.tree)) >= len(places):
+                return
+            yield candidate
+
+    def _fixed(
+        self, candidate: Candidate, proposal: Proposal, among: Callable[[Node], np.ndarray] | None = None
+    ) -> Candidate:
+        """Fixes free constants at what is proposed, the surest first, wherever a refit then loses next to nothing."""
+        waiting = np.array([trees.is_free(value) for value in trees.constants(candidate.tree)])
+        waiting &= True if among is None else among(candidate.tree)
+        start, together = candidate, True
+        while waiting.any() and candidate.loss < np.inf:
+            values, price = np.array(trees.constants(candidate.tree), float), self.standard.price(candidate)
+            variances = np.diag(self._covariance(candidate)).clip(1e-300)
+            errors = np.sqrt(variances * self.standard.noise(candidate))
+            targets = {place: proposal(values[place], errors[place]) for place in np.flatnonzero(waiting).tolist()}
+            moves = {place: (float(to) - values[place]) ** 2 for place, to in targets.items() if to is not None}
+            likely = [place for place in moves if moves[place] / variances[place] <= 3 * price]
+            if not likely:
+                break
+            # What a move costs if nothing else follows it, unless the others can make up for most of that.
+            alone = {p: moves[p] * max(candidate.curvature[p, p] / _COUPLING, 1 / variances[p]) for p in likely}
+            free = [place for place in likely if alone[place] <= price / 4]
+            chosen = free if together and len(free) > 1 else [min(likely, key=lambda p: moves[p] / variances[p])]
+            trial = self._tried(candidate, {place: targets[place] for place in chosen})
+            slack = sum(moves[place] / variances[place] for place in chosen) * (len(chosen) > 1)
+            bound = candidate.loss + price + slack - self.standard.rounding(candidate) / 4
+            accepted = trial.loss <= max(bound, self.standard.rounding(candidate) / 2)
+            if accepted or len(chosen) == 1:
+                candidate, waiting[chosen] = trial if accepted else candidate, False
+            else:
+                together = False
+        return start if candidate is start else self._tidied(candidate)
+
+    def _tried(self, candidate: Candidate, targets: dict[int, Constant]) -> Candidate:
+        """Refits with these constants fixed, from where the loss's quadratic model says that the others should go."""
+        old = trees.constants(candidate.tree)
+        starts = [[targets.get(place, value) for place, value in enumerate(old)]]
+        if len(targets) == 1:
+            ((place, target),), covariance = targets.items(), self._covariance(candidate)
+            if covariance[place, place] > 0:
+                moves = (covariance[place] / covariance[place, place] * (float(target) - old[place])).tolist()
+                starts.append([v + move if trees.is_free(v) else v for v, move in zip(starts[0], moves, strict=True)])
+        measured = self.fit([trees.with_constants(candidate.tree, start) for start in starts], Effort(0, 0, range(1)))
+        return self._refitted(min(measured, key=lambda one: one.loss).tree, 15)
+
+    def _covariance(self, candidate: Candidate) -> np.ndarray:
+        """Returns the inverse curvature in the free constants. It is huge for one that the loss does not feel."""
+        free = np.array([trees.is_free(value) for value in trees.constants(candidate.tree)])
+        diagonal = np.diag(candidate.curvature)
+        unit = np.where(free, np.where(diagonal > 0, diagonal, 1e-200) ** -0.5, 0)
+        values, vectors = np.linalg.eigh(np.nan_to_num(candidate.curvature * unit * unit[:, None]))
+        vectors *= unit[:, None]
+        return vectors / np.maximum(values, 10 * np.finfo(self.fit.dtype).eps) @ vectors.T
+
+    def _tidied(self, candidate: Candidate) -> Candidate:
+        if not candidate.loss < np.inf:
+            return candidate
+        with np.errstate(all="ignore"):
+            tree = normalized(candidate.tree, self.points, INVERSE.name in self.fit.space.indices)
+        return self._refitted(tree, 5)
+
+    def _refitted(self, tree: Node, iterations: int) -> Candidate:
+        (candidate,) = self.fit([tree], Effort(iterations, 1e-5, self.fit.loss.fitted))
+        return candidate._replace(tails=self.fit.loss.tails(candidate.tree))
 
 
-@jax.jit
-def _l1_path(constants: Array, free: Array, curvature: Array) -> Array:
-    """For each strength λ, minimizes the loss's quadratic model plus λ Σ |θᵢ / constantᵢ|, by ADMM."""
-    units = jnp.where(free, constants, 0)
-    values, vectors = jnp.linalg.eigh(curvature * units * units[:, None])
-    l1 = prox.l1(1.0)
+def _with_free_exponents(node: Node) -> Node:
+    """An edit may have rounded them on trial."""
+    return node._replace(weights=tuple(float(w) if isinstance(w, Fraction) else w for w in node.weights))
 
-    def solution(strength: Array) -> Array:
-        pull = strength / (jnp.maximum(values, 0) + strength)
 
-        def iterate(_: Array, loop: tuple[Array, Array]) -> tuple[Array, Array]:
-            sparse, dual = loop
-            smooth = 1 + contract(vectors, pull * contract(sparse - dual - 1, vectors))
-            sparse = l1.prox(smooth + dual, 1.0)
-            return sparse, dual + smooth - sparse
+def _zero(value: float, error: float) -> Constant:
+    return 0
 
-        shares, _ = jax.lax.fori_loop(0, 200, iterate, (jnp.ones_like(constants), jnp.zeros_like(constants)))
-        return jnp.where(free, constants * shares, constants)
 
-    return jax.vmap(solution)(jnp.asarray(_STRENGTHS, constants.dtype))
+def _marked(tree: Node, marks: Callable[[Node], tuple[bool, bool, list[bool]]]) -> np.ndarray:
+    """Returns a mask over `trees.constants`, from one for each node's scale, shift and weights."""
+    return np.array([mark for scale, shift, rest in map(marks, trees.nodes(tree)) for mark in (scale, shift, *rest)])
+
+
+def _weights(tree: Node) -> np.ndarray:
+    return _marked(tree, lambda node: (False, False, [bool(weight) for weight in node.weights]))
+
+
+def _exponents(tree: Node) -> np.ndarray:
+    return _marked(tree, lambda node: (False, False, [node.is_power] * len(node.weights)))
+
+
+def _in_natural_units(tree: Node) -> np.ndarray:
+    """Until all exponents are fixed, the other constants depend on the units that the fit happens to use."""
+    settled = all(set(np.abs(node.units)) <= {1} for node in trees.nodes(tree))
+    return np.full(len(trees.constants(tree)), settled)

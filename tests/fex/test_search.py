@@ -16,7 +16,7 @@ x0, x1 = sympy.symbols("x0 x1")
 
 
 def regress(y, x=X, **options):
-    return rg.fex.search(rg.fex.regression(x, y), np.shape(x)[1], KEY, **{"depths": [2], "rounds": 30} | options)
+    return rg.fex.search(rg.fex.regression(x, y), np.shape(x)[1], KEY, **options)
 
 
 def assert_consistent(result, x=X):
@@ -34,7 +34,7 @@ def test_a_planted_formula_is_recovered_from_exact_and_from_noisy_data(formula):
     assert exact.exact
     assert sympy.simplify(exact.expression - formula) == 0
 
-    noisy = regress(y + 0.01 * y.std() * np.random.default_rng(1).normal(size=len(y)))
+    noisy = regress(y + 0.01 * y.std() * np.random.default_rng(1).normal(size=len(y)), rounds=30)
     assert not noisy.exact
     assert {type(part) for part in noisy.expression.atoms(sympy.Function)} == set(
         map(type, formula.atoms(sympy.Function))
@@ -97,6 +97,7 @@ def test_overflow_harms_nothing_else():
         rg.fex.search(lambda u, _: u(jnp.ones(1)) * jnp.nan, 1, KEY, depths=[1])
 
 
+@pytest.mark.slow
 def test_own_operators_and_a_frames_names_reach_the_expression():
     frame = pd.DataFrame({"t": np.arange(1, 61), "__import__('os')": np.arange(60) % 7 - 3})
     unary = ["log", rg.fex.Operator(jnp.sinh, sympy.sinh)]
@@ -114,32 +115,47 @@ def test_any_estimator_and_a_regularizer_train_the_controller():
 @pytest.mark.slow
 def test_budgets_and_the_cache_bound_the_fits():
     y = np.random.default_rng(2).normal(size=len(X))
-    assert regress(y, rounds=2, batch_size=8).scored <= 16
-    assert regress(y, rounds=10**6, seconds=1e-3).scored <= 32
-    assert regress(y, rounds=10**6, depths=[1]).scored <= 3 * 8
+    leaves = regress(y, rounds=10**6, depths=[1]).scored
+    assert leaves <= 2 * 13  # two starts for each operator
+    assert regress(y, rounds=2, batch_size=8).scored <= leaves + 2 * 2 * 8
+
+
+@pytest.mark.slow
+def test_a_search_that_ran_out_of_time_says_so_and_goes_on():
+    with pytest.warns(UserWarning, match="ran out of its 0.001 seconds"):
+        early = regress(A * np.exp(B), seconds=1e-3)
+    assert early.cut_short and not early.exact and "cut_short" in repr(early)
+    later = regress(A * np.exp(B), resume=early)
+    assert later.expression == x0 * sympy.exp(x1) and not later.cut_short
+    again = regress(3 * A * np.exp(B), resume=later)  # its trees are fitted anew, and nothing else is needed
+    assert (again.expression, again.scored) == (3 * x0 * sympy.exp(x1), later.scored)
+    with pytest.raises(ValueError, match="needs its search's operators"):
+        regress(A, resume=later, unary=["sin"])
 
 
 @pytest.mark.slow
 def test_progress_shows_the_formula_and_ctrl_c_returns_it(monkeypatch, capsys):
     real, calls = controller.Controller.round, []
 
-    def interrupted(self, key):
+    def interrupted(self, *args):
         if calls:
             raise KeyboardInterrupt
-        calls.append(key)
-        return real(self, key)
+        calls.append(args)
+        return real(self, *args)
 
     monkeypatch.setattr(controller.Controller, "round", interrupted)
-    result = regress(np.tanh(A), progress=True)
+    result = regress(np.arctan(A), progress=True)
+    assert result.cut_short
     assert "u=" in capsys.readouterr().err
-    assert result.loss < 0.1 * np.tanh(A).var()
+    assert result.loss < 0.1 * np.arctan(A).var()
 
 
 @pytest.mark.slow
 def test_float64_gives_more_digits(float64):
-    result = regress(np.pi * np.sin(A), depths=[1])
+    loss = rg.fex.least_squares(lambda u, _: jax.vmap(u)(X) - np.e * np.sin(A))
+    result = rg.fex.search(loss, 2, KEY, depths=[1])
     assert result.exact
-    np.testing.assert_allclose(result.function(X), np.pi * np.sin(A), atol=1e-14)
+    np.testing.assert_allclose(result.function(X), np.e * np.sin(A), atol=1e-14)
 
 
 def fit(u, _):
@@ -173,6 +189,7 @@ def test_bad_input_is_named(loss, options, message):
         (X, A[1:], r"got \(300, 2\) and \(299,\)"),
         (X, np.where(np.arange(300) == 7, np.nan, A), "y has NaN in row 7"),
         (np.where(np.arange(300) == 7, np.inf, A), B, "x is infinite in row 7"),
+        (A, 1e-170 * B, "column of y must be between"),
         (A[:3], B[:3], "at least 5 rows"),
     ],
 )

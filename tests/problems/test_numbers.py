@@ -120,8 +120,6 @@ def test_the_checks_need_little_memory():
     [
         lambda times: rg.logged(jnp.add, np.zeros(5), np.zeros(5), times),
         lambda times: rg.performative.location_scale(jnp.add, (times, np.zeros(5))),
-        lambda times: rg.fex.regression(times, np.zeros(5)),
-        lambda times: rg.fex.regression(np.zeros(5), times),
     ],
 )
 def test_integers_that_become_floats_are_checked_as_floats(call):
