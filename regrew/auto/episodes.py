@@ -24,7 +24,7 @@ from regrew.auto.steps import (
 from regrew.core import devices, moments
 from regrew.core.types import Array, Method, Params, Scalar, Tree
 from regrew.episodes.networks import default_critic
-from regrew.episodes.replay import replay, settling
+from regrew.episodes.replay import learning_rate, replay
 from regrew.episodes.segments import segments
 from regrew.episodes.with_critic import with_critic
 from regrew.estimators.pacing import paced
@@ -33,7 +33,7 @@ from regrew.estimators.staged import staged
 from regrew.problems.base import Traits
 from regrew.prox import Regularizer, sizes
 
-_REPLAY_RATE, _ENDING_RATE = 1e-3, 3e-4  # the first rates of the two stages
+_ENDING_RATE = 3e-4  # the first of the second stage
 _LEAST_START, _MOST_START = 100_000, 4_000_000  # environment steps
 _ENDING_STEPS = 8  # on each batch of whole episodes
 _EASING = 125  # batches over which a penalty comes to its strength
@@ -76,7 +76,8 @@ def _by_replay(problem: Any, regularizer: Regularizer | None, lanes: int) -> tup
         own = optimizer(None) if regularizer is None else _eased(sizes.stretched(regularizer, steps), steps, optimizer)
         return reuse(problem, lanes, own, steps=steps, minibatches=problem.traits.replays)
 
-    return paced(make, _REPLAY_RATE, ceiling=lambda count: _REPLAY_RATE * settling(count * SAMPLES)), (
+    rate = functools.partial(learning_rate, problem.traits.replays)
+    return paced(make, rate(0), ceiling=lambda count: rate(count * SAMPLES)), (
         f"{lanes} lanes with replay; for each batch, {problem.traits.replays} updates of a discounted critic of "
         f"actions and {steps} Adam steps up its values, with a fading bonus for entropy and noise that persists"
         + ("" if regularizer is None else f"; penalties come to their strength over {_EASING} batches")

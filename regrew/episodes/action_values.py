@@ -15,7 +15,7 @@ from regrew.core.types import Array, Key, Tree
 from regrew.episodes import actions, exploration, networks
 from regrew.episodes.policy import Policy
 
-_INERTIA = 0.5  # τ, over the spread of Q among the actions that the policy takes
+_INERTIA = 1.0  # τ, over the spread of Q among the actions that the policy takes
 
 
 class Weights(NamedTuple):

@@ -1,5 +1,7 @@
 """Episodes learned from by replay: a critic of actions is fitted to stored steps, and the policy climbs it."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,10 +27,9 @@ from regrew.problems.lanes import Lanes
 
 _REACH = 4  # steps of real rewards in a target
 _FOLLOWING = 0.1  # how fast the target critic follows the critic, for each update
-_RATE = 1e-3
 _SETTLING = 100_000  # steps, after which the rates fall
 _UPDATES, _MINIBATCH = 32, 256  # for a batch of up to that many steps
-_IMAGE_UPDATES, _IMAGE_MINIBATCH = 8, 128  # since each costs several times as much
+_IMAGE_UPDATES, _IMAGE_MINIBATCH = 4, 128  # since each costs several times as much
 _MOST_STEPS = 2**19  # that are kept. With half as many, a hopper forgot how it falls
 
 
@@ -210,7 +211,7 @@ class Replay(Returns):
         positions = buffer.positions(ring, memory.segments, self.length, position_keys, (self.updates, count), reach)
         noise = jax.vmap(lambda key: critic.noise(key, (self.updates, count)), out_axes=2)(noise_keys)
         situation = functools.partial(self._situation, problem, params, memory.observations)
-        rate = _RATE * settling(memory.informed)
+        rate = learning_rate(self.updates, memory.informed)
 
         def update(learned: Learned, draws: tuple[Array, Array | None]) -> tuple[Learned, Visits]:
             position, noise = draws
@@ -261,9 +262,9 @@ class Replay(Returns):
         return Situation(seen, ending)
 
 
-def settling(steps: Any) -> Array:
-    """Returns the share of their first rates at which the critic and the policy learn after so many steps."""
-    return (1 + steps / _SETTLING) ** -0.5
+def learning_rate(updates: int, steps: Any) -> Any:
+    """Returns the critic's and the policy's rate after so many steps. Fewer updates for each batch take longer ones."""
+    return 1e-3 * (_UPDATES / updates) ** (1 / 3) * (1 + steps / _SETTLING) ** -0.5
 
 
 def _policy(problem: Episodes, params: Params, observation: Tree) -> Any:
@@ -300,7 +301,7 @@ def replay(
     Args:
         problem: Made by `episodes`, with a network that has no memory and returns logits or a mean.
         length: Steps of each lane in a batch.
-        updates: The critic's Adam steps for each batch: by default 32, or 8 if observations are images. `reuse`
+        updates: The critic's Adam steps for each batch: by default 32, or 4 if observations are images. `reuse`
             can take as many steps of the policy, each on one of those `minibatches`.
         minibatch: Stored steps in each update; by default as many as a batch takes, and at least 256. For images
             it is half of that.
