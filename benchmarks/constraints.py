@@ -221,7 +221,7 @@ def overhead():
     for (name, (make, cost, limit, batch)), estimator in itertools.product(cases.items(), [rg.score_function, rg.page]):
         free, costly = make(None), make(cost)
         params = free.init(key) if hasattr(free, "init") else jnp.zeros(100)
-        if estimator is rg.page:  # as printed, so that both methods refresh at the same steps
+        if estimator is rg.page:  # as in the paper, so that both methods refresh at the same steps
             estimator, name = functools.partial(rg.page, refresh_probability=0.2), f"{name}, PAGE"
         # So small a rate keeps the two runs' episodes equally long.
         methods = [

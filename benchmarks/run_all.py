@@ -23,6 +23,7 @@ SCRIPTS = (
     "bbob",
     "searches",
     "formulas",
+    "feynman",
     "language_models",
     "interfaces",
     "release",

@@ -35,7 +35,8 @@ from regrew.storage.saves import CheckpointError
 from regrew.training.loading import load, load_run, save
 from regrew.training.run import Run, TrainingError
 from regrew.training.step import solution, step
-from regrew.training.sweep import Sweep, sweep
+from regrew.training.sweep import sweep
+from regrew.training.sweep_result import Sweep
 from regrew.training.train import train
 
 __all__ = [

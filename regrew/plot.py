@@ -1,5 +1,7 @@
 """Pictures of runs. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,16 +12,28 @@ from regrew.core import checks
 from regrew.core.types import Params
 from regrew.prox.leaves import flatten, matching, pick
 from regrew.training.run import Run
-from regrew.training.sweep import Sweep
+from regrew.training.sweep_result import Sweep
 
 Runs = Run | Sweep | Sequence[Run]
 
 
 def curves(runs: Runs | Mapping[str, Runs], y: str = "reward", x: str = "steps", ax: Any = None) -> Any:
-    """Draws a metric against "steps", "samples" or "env_steps": the median over seeds, and their middle half.
+    """Draws a metric of some runs: the median over seeds, and their middle half.
 
-    `runs` is a run (a vmapped one too), a list of runs, a sweep (one curve for each combination), or a dict of
-    those by name, to compare methods.
+    Args:
+        runs: A run (a vmapped one too), a list of runs, or a sweep, which gives one curve for each combination. A dict
+            of those by name compares methods.
+        y: A name in the history.
+        x: "steps", or a name in the history such as "samples" or "env_steps".
+        ax: Matplotlib axes, or None for a new figure.
+
+    Returns:
+        The axes.
+
+    >>> import jax, optax, regrew as rg
+    >>> problem = rg.finite_sum(lambda x, row: (x - row) ** 2, [1.0, 3.0])
+    >>> run = rg.train(optax.chain(rg.score_function(problem, 2), optax.sgd(0.1)), 0.0, jax.random.key(0), 20)
+    >>> ax = rg.plot.curves(run, x="samples")
     """
     ax = _axes(ax)
     for name, group in runs.items() if isinstance(runs, Mapping) else [("", runs)]:
@@ -40,7 +54,18 @@ def curves(runs: Runs | Mapping[str, Runs], y: str = "reward", x: str = "steps",
 
 
 def sparsity(params: Params, ax: Any = None) -> Any:
-    """Draws each weight array's share of exact zeros."""
+    """Draws each weight array's share of exact zeros.
+
+    Args:
+        params: The parameters θ.
+        ax: Matplotlib axes, or None for a new figure.
+
+    Returns:
+        The axes.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> ax = rg.plot.sparsity({"kernel": jnp.eye(3), "bias": jnp.zeros(3)})
+    """
     ax, leaves = _axes(ax), _weights(params)
     ax.barh(list(leaves), [np.mean(np.asarray(leaf) == 0) for leaf in leaves.values()])
     ax.set(xlabel="share of exact zeros", xlim=(0, 1), ylim=(len(leaves) - 0.5, -0.5))
@@ -48,7 +73,22 @@ def sparsity(params: Params, ax: Any = None) -> Any:
 
 
 def path(sweep: Sweep, name: str, ax: Any = None, *, most: int = 50) -> Any:
-    """Draws the regularization path: the `most` largest weights against the hyperparameter `name`, for seed 0."""
+    """Draws the regularization path: the `most` largest weights against the hyperparameter `name`, for seed 0.
+
+    Args:
+        sweep: From `rg.sweep`.
+        name: One of its grid's names. The others stay at their first value.
+        ax: Matplotlib axes, or None for a new figure.
+        most: How many weights to draw.
+
+    Returns:
+        The axes.
+
+    >>> import jax, optax, regrew as rg
+    >>> estimator = rg.score_function(rg.finite_sum(lambda x, row: (x - row) ** 2, [1.0, 3.0]), 2)
+    >>> method = lambda strength: optax.chain(estimator, rg.proximal(rg.prox.l1(strength), 0.1))
+    >>> ax = rg.plot.path(rg.sweep(method, 0.0, jax.random.key(0), 20, grid={"strength": [1, 2, 4]}), "strength")
+    """
     checks.one_of("name", name, list(sweep.labels))
     members = sweep.select(**{other: values[0] for other, values in sweep.labels.items() if other != name})
     order = np.argsort(members.labels[name])

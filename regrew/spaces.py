@@ -1,5 +1,7 @@
 """The sets that actions come from."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any
 
@@ -12,7 +14,16 @@ _UNBOUNDED = 1e37
 
 @dataclasses.dataclass(frozen=True)
 class Discrete:
-    """One of the integers start, ..., start + n − 1."""
+    """One of the integers start, ..., start + n − 1.
+
+    Args:
+        n: How many there are.
+        start: The least.
+
+    >>> import regrew as rg
+    >>> rg.spaces.Discrete(3, start=-1)
+    Discrete(n=3, start=-1)
+    """
 
     n: int
     start: int = 0
@@ -22,7 +33,16 @@ class Discrete:
 
 
 class MultiDiscrete:
-    """Several choices at once: entry i is one of start[i], ..., start[i] + sizes[i] − 1."""
+    """Several choices at once: entry i is one of start[i], ..., start[i] + sizes[i] − 1.
+
+    Args:
+        sizes: The number of options of each choice.
+        start: The least option of each.
+
+    >>> import regrew as rg
+    >>> rg.spaces.MultiDiscrete([2, 5])
+    MultiDiscrete([2, 5])
+    """
 
     def __init__(self, sizes: Any, start: Any = 0) -> None:
         checks.require("sizes", sizes, lambda n: (n >= 1) & (n % 1 == 0) & (n.ndim > 0), "a list of counts")
@@ -33,7 +53,15 @@ class MultiDiscrete:
 
 
 class MultiBinary:
-    """An array of bits."""
+    """An array of bits.
+
+    Args:
+        shape: A length, or a shape.
+
+    >>> import regrew as rg
+    >>> rg.spaces.MultiBinary(4)
+    MultiBinary((4,))
+    """
 
     def __init__(self, shape: Any) -> None:
         self.shape = tuple(checks.count("shape", size) for size in np.atleast_1d(shape))
@@ -101,7 +129,18 @@ Space = Discrete | MultiDiscrete | MultiBinary | Box
 
 
 def convert(space: Any) -> Space:
-    """Returns our form of a gymnax or Gymnasium space."""
+    """Returns our form of a gymnax or Gymnasium space.
+
+    Args:
+        space: A Discrete, MultiDiscrete, MultiBinary or Box space, or a Tuple of Discrete ones.
+
+    Returns:
+        One of this module's spaces.
+
+    >>> import gymnasium, regrew as rg
+    >>> rg.spaces.convert(gymnasium.spaces.Box(-1, 1, (2,)))
+    Box(-1.0, 1.0, (2,))
+    """
     kind = type(space).__name__
     if isinstance(space, Space):
         return space

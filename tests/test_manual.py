@@ -1,4 +1,4 @@
-"""The manual's examples and the notebooks run, the reference is whole, and layers import downward."""
+"""The manual's examples run, the reference is whole, and layers import downward."""
 
 import ast
 import operator
@@ -34,23 +34,6 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": __name__})
-
-
-def notebooks():
-    for path in sorted(ROOT.glob("notebooks/*.ipynb")):
-        yield pytest.param(
-            path, id=path.name, marks=pytest.mark.thorough if path.stem in ("language_model", "hopper") else ()
-        )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("path", list(notebooks()))
-def test_a_notebook_runs(path, tmp_path):
-    import nbclient
-    import nbformat
-
-    notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=1200)
-    assert any(cell.get("outputs") for cell in notebook.cells)
 
 
 @pytest.mark.slow

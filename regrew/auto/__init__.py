@@ -1,5 +1,7 @@
 """The method that we recommend, put together from the library's own pieces."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import optax

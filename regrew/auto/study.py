@@ -1,5 +1,7 @@
 """Ask and tell: a search whose scores come from outside the program, a batch at a time."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

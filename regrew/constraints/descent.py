@@ -12,7 +12,7 @@ from regrew.constraints.newton import Merit, newton_step
 from regrew.constraints.scaled import Scaled
 from regrew.constraints.scaling import READY, Scaling, rescaled
 from regrew.constraints.status import Status
-from regrew.core.control import anywhere, select
+from regrew.core.control import any_across_vmap, select
 from regrew.core.types import Array, Scalar
 from regrew.prox.solvers import largest
 
@@ -99,7 +99,7 @@ def descend(program: Scaled, start: State, candidate: State, tolerance: Scalar, 
         state = select(state.probed >= 0, _compared(scaled, state, at, measured, start, candidate), state)
         running = state.status == RUNNING
         stepping = running & ready
-        stepped = jax.lax.cond(anywhere(stepping), lambda: _advanced(scaled, state, at, measured), lambda: state)
+        stepped = jax.lax.cond(any_across_vmap(stepping), lambda: _advanced(scaled, state, at, measured), lambda: state)
         state = select(stepping, stepped, state)
         scaling = rescaled(state.scaling, scaled, at)
         return _converted(state, select(running & (state.probed < 0), scaling, state.scaling))

@@ -1,5 +1,7 @@
 """The dual function and the duality gap."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -17,7 +19,19 @@ from regrew.core.types import Array, Params, Scalar, Tree
 
 
 class Dual(NamedTuple):
-    """The dual function's value, the point that attains it, and how the search for that point ended."""
+    """The dual function at some multipliers, as `dual_function` returns it.
+
+    Attributes:
+        value: The least value of the Lagrangian over x.
+        x: The point that attains it.
+        success: Whether the search for that point succeeded.
+        status: How it ended, a `Status`.
+
+    >>> import regrew as rg
+    >>> dual = rg.constraints.dual_function(lambda x: x**2, 0.0, inequality=lambda x: 1 - x, inequality_multipliers=1.0)
+    >>> print(f"{dual.value:.2f} at {dual.x:.2f}")
+    0.75 at 0.50
+    """
 
     value: Array
     x: Params
@@ -26,7 +40,18 @@ class Dual(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """f(x) + G(x), the dual function, and the first less the second."""
+    """A duality gap, as `duality_gap` returns it.
+
+    Attributes:
+        gap: `primal` less the dual's value. At a feasible x it bounds how far x is from optimal.
+        primal: f(x) + G(x).
+        dual: The dual function, a `Dual`.
+
+    >>> import regrew as rg
+    >>> found = rg.constraints.duality_gap(lambda x: x**2, 1.0, inequality=lambda x: 1 - x, inequality_multipliers=1.0)
+    >>> print(f"{found.gap:.2f} = {found.primal:.2f} - {found.dual.value:.2f}")
+    0.25 = 1.00 - 0.75
+    """
 
     gap: Array
     primal: Array
@@ -56,8 +81,7 @@ def dual_function(
     It is a bound in the same sense, and a large enough ρ can close a non-convex program's gap.
 
     Args:
-        f: The objective. It, `inequality`, `equality`, `regularizer`, `tolerance` and `max_iterations` are as
-            for `minimize`.
+        f, inequality, equality, regularizer, tolerance, max_iterations: As for `minimize`.
         x0: Where the search starts.
         inequality_multipliers: λ ≥ 0, shaped like `inequality(x)`. By default 0.
         equality_multipliers: ν, shaped like `equality(x)`. By default 0.

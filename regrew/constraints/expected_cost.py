@@ -1,5 +1,7 @@
 """Limits on expected costs: the Lagrangian's gradient as an estimator, and whether the limits are met."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,6 +38,14 @@ class Feasibility(NamedTuple):
         stderr: Its standard error.
         violation: max(0, cost − limit).
         multiplier: The estimate of λ*: the reward that one more unit of the limit would buy.
+
+    >>> import jax, optax, regrew as rg
+    >>> problem = rg.finite_sum(lambda x, row: (x - row) ** 2, [2.0, 4.0], cost=lambda x, row: x)
+    >>> limited = rg.constraints.lagrangian(problem, 1.0, 2, update=rg.constraints.pi(0.5, 1))
+    >>> method = optax.chain(limited, optax.sgd(0.1))
+    >>> run = rg.train(method, 0.0, jax.random.key(0), 200)
+    >>> bool(rg.constraints.feasibility(run).met)
+    True
     """
 
     met: Array
@@ -67,16 +77,27 @@ def lagrangian(
 
     It emits −∇E[R − λ·cost], from one draw and one backward pass, then moves λ by the same samples.
 
+    The history gains "cost", "multiplier" (exactly 0 until the limit is exceeded), "price" (the multiplier
+    with its damping term, which the next gradient uses) and "feasible". `feasibility(run)` sums up the end.
+
     Args:
         problem: Any problem with a `cost`.
         limit: A number, or one for each cost. It may be traced. `cvar` and `chance` limit a cost's risk instead.
         batch_size: Passed on to the estimator.
-        estimator: Called as `estimator(problem, batch_size)`, such as `rg.page`. With
-            `functools.partial(rg.reuse, optimizer=...)` the result is a whole method, which nothing follows.
+        estimator: Called as `estimator(problem, batch_size)`, such as `rg.page`. With `functools.partial(rg.reuse,
+            optimizer=...)` the result is a whole method, which nothing follows.
         update: How λ moves: `scale_free()` by default, or `plain`, `pi` or `augmented`.
 
-    The history gains "cost", "multiplier" (exactly 0 until the limit is exceeded), "price" (the multiplier
-    with its damping term, which the next gradient uses) and "feasible". `feasibility(run)` sums up the end.
+    Returns:
+        An optax transform.
+
+    >>> import jax, optax, regrew as rg
+    >>> problem = rg.finite_sum(lambda x, row: (x - row) ** 2, [2.0, 4.0], cost=lambda x, row: x)
+    >>> limited = rg.constraints.lagrangian(problem, 1.0, 2, update=rg.constraints.pi(0.5, 1))
+    >>> method = optax.chain(limited, optax.sgd(0.1))
+    >>> run = rg.train(method, 0.0, jax.random.key(0), 200)
+    >>> print(f"{run.params:.1f}")
+    1.0
     """
     traits_of(problem)
     problem, limit = measured(problem, limit)
@@ -134,6 +155,20 @@ def feasibility(run: Any) -> Feasibility:
     """Says whether a run's limits are met, with standard errors. It takes a run or a method's state.
 
     To judge the final parameters alone, from fresh samples, use `rg.evaluate`.
+
+    Args:
+        run: A run under a limit, or its method's state.
+
+    Returns:
+        A `Feasibility`.
+
+    >>> import jax, optax, regrew as rg
+    >>> problem = rg.finite_sum(lambda x, row: (x - row) ** 2, [2.0, 4.0], cost=lambda x, row: x)
+    >>> limited = rg.constraints.lagrangian(problem, 1.0, 2, update=rg.constraints.pi(0.5, 1))
+    >>> method = optax.chain(limited, optax.sgd(0.1))
+    >>> run = rg.train(method, 0.0, jax.random.key(0), 200)
+    >>> print(f"{rg.constraints.feasibility(run).multiplier:.1f}")
+    4.0
     """
     found = find(Feasibility, getattr(run, "state", run))
     if len(found) != 1:

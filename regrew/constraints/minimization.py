@@ -1,5 +1,7 @@
 """Constrained minimization of a smooth function."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +32,11 @@ class Solution(NamedTuple):
         tolerance: The bound that each residual was held to.
         iterations: Newton steps taken to reach the point.
         hessian_products: Conjugate gradient steps taken, those of the second-order test too.
+
+    >>> import regrew as rg
+    >>> found = rg.constraints.minimize(lambda x: (x - 3) ** 2, 0.0, inequality=lambda x: x - 1)
+    >>> print(f"{found.x:.2f} {found.inequality_multipliers:.2f} {found.success}")
+    1.00 4.00 True
     """
 
     x: Params

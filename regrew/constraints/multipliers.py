@@ -4,6 +4,8 @@ A rule returns two numbers for each cost. The *multiplier* is its estimate of λ
 gradient charges for the cost: the multiplier, plus a term in the present violation that damps oscillation.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,12 +31,33 @@ _LARGEST = 1e4  # in natural units; an infeasible limit would otherwise overflow
 
 
 def plain(rate: Scalar) -> Rule:
-    """Dual ascent, λ ← max(0, λ + rate·violation). Where the objective is linear it circles for ever."""
+    """Dual ascent, λ ← max(0, λ + rate·violation). Where the objective is linear it circles for ever.
+
+    Args:
+        rate: How fast λ follows the violation, which is the mean cost less its limit.
+
+    Returns:
+        A rule for `lagrangian`'s `update`.
+
+    >>> import regrew as rg
+    >>> rule = rg.constraints.plain(rate=0.05)
+    """
     return pi(rate, 0.0)
 
 
 def pi(rate: Scalar, gain: Scalar) -> Rule:
-    """Proportional-integral control: λ as in `plain`, and the price max(0, λ + gain·violation)."""
+    """Proportional-integral control: λ as in `plain`, and the price max(0, λ + gain·violation).
+
+    Args:
+        rate: How fast λ follows the violation, which is the mean cost less its limit.
+        gain: How much of the violation is added to the price, which damps its swings.
+
+    Returns:
+        A rule for `lagrangian`'s `update`.
+
+    >>> import regrew as rg
+    >>> rule = rg.constraints.pi(rate=0.05, gain=1.0)
+    """
     checks.positive("rate", rate)
     checks.non_negative("gain", gain)
     return lambda multiplier, signal: _control(multiplier, rate * signal.violation, gain * signal.violation)
@@ -44,6 +67,16 @@ def augmented(rate: Scalar, penalty: Scalar) -> Rule:
     """Ascent on the augmented Lagrangian, whose term is (max(0, λ + ρ·violation)² − λ²) / 2ρ.
 
     λ ← λ + rate·max(violation, −λ/ρ), and the price is max(0, λ + ρ·violation), with ρ the `penalty`.
+
+    Args:
+        rate: How fast λ follows the violation, which is the mean cost less its limit.
+        penalty: ρ, positive.
+
+    Returns:
+        A rule for `lagrangian`'s `update`.
+
+    >>> import regrew as rg
+    >>> rule = rg.constraints.augmented(rate=0.05, penalty=1.0)
     """
     checks.positive("rate", rate)
     checks.positive("penalty", penalty)
@@ -60,6 +93,16 @@ def scale_free(rate: Scalar = 0.015, gain: Scalar = 1.5) -> Rule:
 
     Violations are measured against the cost's spread, and λ against the reward's spread over the cost's, or
     against itself once it is larger. The price follows the violation of the last few steps.
+
+    Args:
+        rate: As for `pi`, in those units.
+        gain: Likewise.
+
+    Returns:
+        A rule for `lagrangian`'s `update`.
+
+    >>> import regrew as rg
+    >>> rule = rg.constraints.scale_free(rate=0.005)
     """
     checks.positive("rate", rate)
     checks.non_negative("gain", gain)

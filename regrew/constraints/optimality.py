@@ -1,5 +1,7 @@
 """The Karush-Kuhn-Tucker conditions, as four residuals."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +24,10 @@ class KKT(NamedTuple):
         dual_feasibility: max(−λ, 0).
         complementary_slackness: |λᵢgᵢ|.
         stationarity: |∇ₓL|; with a regularizer, |x − prox_{sG}(x − s∇ₓL)| / s.
+
+    >>> import regrew as rg
+    >>> rg.constraints.KKT(0.0, 0.0, 0.25, 0.5).residual
+    Array(0.5, dtype=float32)
     """
 
     feasibility: Array
@@ -53,7 +59,7 @@ def kkt(
     stationary.
 
     Args:
-        f: The objective. It, `inequality`, `equality` and `regularizer` are as for `minimize`.
+        f, inequality, equality, regularizer: As for `minimize`.
         x: The point, a pytree.
         inequality_multipliers: λ, shaped like `inequality(x)`.
         equality_multipliers: ν, shaped like `equality(x)`.

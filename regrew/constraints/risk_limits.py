@@ -1,5 +1,7 @@
 """Limits on the risk of a cost, in place of its mean."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

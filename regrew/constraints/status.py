@@ -1,5 +1,7 @@
 """How a search for a constrained minimum ends."""
 
+from __future__ import annotations
+
 import enum
 
 

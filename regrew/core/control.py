@@ -29,7 +29,7 @@ class Stage(NamedTuple):
 
 
 @custom_vmap
-def anywhere(flag: Array) -> Array:
+def any_across_vmap(flag: Array) -> Array:
     """Returns `flag`; under `vmap`, one answer for all members: whether it holds in any of them.
 
     A `cond` or `while_loop` on it stays a real branch in a sweep, where a per-member test would run both
@@ -38,9 +38,9 @@ def anywhere(flag: Array) -> Array:
     return flag
 
 
-@anywhere.def_vmap
+@any_across_vmap.def_vmap
 def _(_size: int, _batched: Any, flags: Array) -> tuple[Array, bool]:
-    return anywhere(jnp.any(flags, axis=0)), False
+    return any_across_vmap(jnp.any(flags, axis=0)), False
 
 
 def one_by_one(function: Callable[[], Tree]) -> Tree:
@@ -131,3 +131,8 @@ def small_product(left: Array, right: Array) -> Array:
 def zeros_of(function: Callable[..., Tree], *args: Tree) -> Tree:
     """Returns zeros shaped like `function(*args)`, without running it."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), hoist(function, *args).trace.shapes)
+
+
+def unpacked(function: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Lets a loop's test name the parts of its carry, as arguments."""
+    return lambda carry: function(*carry)

@@ -1,5 +1,7 @@
 """Parameters: how users' input becomes a pytree of arrays, and which parts of a policy are trained."""
 
+from __future__ import annotations
+
 import sys
 from numbers import Number
 from typing import Any, NamedTuple
@@ -18,8 +20,13 @@ class PolicyParams(NamedTuple):
     Attributes:
         weights: The network's trained arrays. A bare regularizer acts on these alone.
         log_std: The log-spread of continuous actions, or None. Trained, and regularized only by name.
-        statistics: Observation statistics and the network's untrained arrays, or None. They get no
-            gradient and no regularizer, and only `step` rewrites them.
+        statistics: Observation statistics and the network's untrained arrays, or None. They get no gradient and no
+            regularizer, and only `step` rewrites them.
+
+    >>> import jax, regrew as rg
+    >>> params = rg.episodes("Pendulum-v1").init(jax.random.key(0))
+    >>> sorted(params.weights), params.log_std.shape
+    (['Dense_0', 'Dense_1', 'Dense_2'], (1,))
     """
 
     weights: Tree

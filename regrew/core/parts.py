@@ -1,5 +1,7 @@
 """Immutable pytrees with named fields, from which problems are built."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
 from typing import Any, dataclass_transform
@@ -13,6 +15,15 @@ def static(default: Any = dataclasses.MISSING, *, init: bool = True) -> Any:
     Args:
         default: The field's default, if it has one.
         init: Whether the constructor takes the field.
+
+    Returns:
+        A dataclass field.
+
+    >>> import jax, regrew as rg
+    >>> class Window(rg.extend.Part):
+    ...     length: int = rg.extend.static(default=8)
+    >>> jax.tree.leaves(Window())
+    []
     """
     return dataclasses.field(default=default, init=init, metadata={"static": True})
 

@@ -1,5 +1,7 @@
 """How a method tells the loop what happened: a `Report` anywhere in its state."""
 
+from __future__ import annotations
+
 import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +14,14 @@ from regrew.core.types import Array, Metrics, Params, Tree
 
 
 class Status(enum.IntEnum):
-    """Why a run ended. From `NOT_FINITE` on it is trouble, and the step that met it is discarded."""
+    """Why a run ended. From `NOT_FINITE` on it is trouble, and the step that met it is discarded.
+
+    Its `message` says what happened in a sentence.
+
+    >>> import regrew as rg
+    >>> rg.Status(3).name
+    'NOT_FINITE'
+    """
 
     OK = 0
     STOPPED = 1
@@ -45,23 +54,31 @@ _MESSAGES = {
 
 
 class Count(NamedTuple):
-    """A running total, exact up to 2⁶⁴ without x64: two 32-bit words."""
+    """A running total, exact up to 2⁶⁴ without x64: two 32-bit words.
+
+    Attributes:
+        words: The two words.
+
+    >>> import regrew as rg
+    >>> int(rg.extend.Count.of(2**31 - 1).plus(rg.extend.Count.of(2**31 - 1)).exact())
+    4294967294
+    """
 
     words: Array  # (2,) uint32: high, low
 
     @staticmethod
-    def of(amount: Any = 0) -> "Count":
+    def of(amount: Any = 0) -> Count:
         """Returns the count of a Python int, or of an integer array below 2³²."""
         if isinstance(amount, int):
             return Count(jnp.where(jnp.arange(2) == 0, *map(np.uint32, divmod(amount, 2**32))))
         return Count(jnp.asarray(amount).astype(jnp.uint32) * jnp.arange(2, dtype=jnp.uint32))
 
-    def plus(self, other: "Count") -> "Count":
+    def plus(self, other: Count) -> Count:
         words = self.words + other.words
         carry = (words[1] < self.words[1]).astype(jnp.uint32)
         return Count(words + carry * (jnp.arange(2) == 0))
 
-    def minus(self, other: "Count") -> "Count":
+    def minus(self, other: Count) -> Count:
         borrow = (self.words[1] < other.words[1]).astype(jnp.uint32)
         return Count(self.words - other.words - borrow * (jnp.arange(2) == 0))
 
@@ -83,6 +100,10 @@ class Report(NamedTuple):
         status: A `Status` as an int32 array, or None from a method that meets no trouble of its own.
         solution: The point to report, where that is not the parameters.
         statistics: New values for `PolicyParams.statistics`.
+
+    >>> import regrew as rg
+    >>> rg.extend.Report().with_metrics(entropy=0.5).metrics
+    {'entropy': 0.5}
     """
 
     metrics: Metrics = {}  # noqa: RUF012
@@ -91,7 +112,7 @@ class Report(NamedTuple):
     solution: Params = None
     statistics: Tree = None
 
-    def after(self, earlier: "Report") -> "Report":
+    def after(self, earlier: Report) -> Report:
         """Returns this report with the earlier one's counts added in."""
         counts = dict(earlier.counts)
         for name, count in self.counts.items():
@@ -102,7 +123,7 @@ class Report(NamedTuple):
         """Returns the metrics, with the counts as floats."""
         return self.metrics | {name: count.approximate() for name, count in self.counts.items()}
 
-    def with_metrics(self, **metrics: Array) -> "Report":
+    def with_metrics(self, **metrics: Array) -> Report:
         return self._replace(metrics=self.metrics | metrics)
 
 

@@ -1,5 +1,7 @@
 """The arguments that a method was made with, by name, which identify a stored run in any later release."""
 
+from __future__ import annotations
+
 import contextlib
 import contextvars
 import dataclasses
@@ -21,7 +23,19 @@ _calls: contextvars.ContextVar[Calls | None] = contextvars.ContextVar("calls", d
 
 
 def recorded(factory: Callable[_P, Method]) -> Callable[_P, Method]:
-    """Makes the methods of `factory` give their arguments to `recording`."""
+    """Makes a factory's arguments part of a checkpoint's identity, so that a run is not resumed under other settings.
+
+    Args:
+        factory: A function that returns a method.
+
+    Returns:
+        The same function, recording.
+
+    >>> import optax, regrew as rg
+    >>> @rg.extend.recorded
+    ... def descent(problem, batch_size, rate):
+    ...     return optax.chain(rg.score_function(problem, batch_size), optax.sgd(rate))
+    """
 
     @functools.wraps(factory)
     def make(*args: _P.args, **keywords: _P.kwargs) -> Method:

@@ -1,5 +1,7 @@
 """`export`: convert a policy's mode, shrink it, check it against JAX, and write it."""
 
+from __future__ import annotations
+
 import json
 import os
 import pathlib

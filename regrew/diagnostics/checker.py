@@ -1,5 +1,7 @@
 """A check for the mistakes in a problem that give no error, only wrong gradients."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple

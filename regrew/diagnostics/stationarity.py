@@ -1,5 +1,7 @@
 """How far a point is from stationary, with an interval."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax
@@ -40,6 +42,22 @@ def stationarity(
     give or take a bound on the gradient's error, which holds at a kink or a stationary point too.
 
     To stop on it: `train(..., monitor=lambda p, k: stationarity(...)._asdict(), until=lambda m: m["high"] < ε)`.
+
+    Args:
+        problem: Any problem.
+        regularizer: G, or None.
+        params: The parameters θ.
+        key: A PRNG key.
+        samples: How many to draw.
+        step: η, or None.
+
+    Returns:
+        The estimate, and the `low` and `high` ends of its interval.
+
+    >>> import jax, jax.numpy as jnp, regrew as rg
+    >>> problem = rg.finite_sum(lambda x, row: (x - row) ** 2, jnp.ones(64))
+    >>> print(f"{rg.stationarity(problem, rg.prox.l1(0.5), 0.0, jax.random.key(0), 64, None).high:.2f}")
+    1.50
     """
     groups = min(_GROUPS, checks.count("samples", samples, least=2))
     lanes = base.lanes_of(problem, -(-checks.count("samples", samples) // groups), score_term_for="stationarity")

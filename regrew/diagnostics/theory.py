@@ -5,6 +5,8 @@ They bound E dist²(0, −∇J + ∂G) at an iterate drawn uniformly (`train(...
 worst cases: use them to reason, and `auto` to train.
 """
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 
@@ -12,11 +14,36 @@ from regrew.core import checks
 
 
 class Constants(NamedTuple):
+    """What the bounds need to know of a problem.
+
+    Attributes:
+        smoothness: L, such that ∇J is L-Lipschitz.
+        deviation: σ, such that E‖g − ∇J‖² ≤ σ² for one sample's gradient g.
+
+    >>> import regrew as rg
+    >>> rg.theory.Constants(smoothness=2.0, deviation=1.0)
+    Constants(smoothness=2.0, deviation=1.0)
+    """
+
     smoothness: float  # L: ∇J is L-Lipschitz
     deviation: float  # σ: E‖g − ∇J‖² ≤ σ² for one sample's gradient g
 
 
 class Schedule(NamedTuple):
+    """The settings of a run.
+
+    Attributes:
+        learning_rate: η.
+        steps: T.
+        batch_size: N, or PAGE's large batch N₁.
+        small_batch_size: PAGE's small batch, or None.
+        refresh_probability: PAGE's p, or 1.
+
+    >>> import regrew as rg
+    >>> rg.theory.Schedule(0.1, steps=11, batch_size=100, small_batch_size=10, refresh_probability=0.1).samples
+    290.0
+    """
+
     learning_rate: float
     steps: int
     batch_size: int
@@ -39,7 +66,22 @@ def constants(
     reward_gradient: float = 0.0,
     reward_hessian: float = 0.0,
 ) -> Constants:
-    """Returns L and σ from bounds on |R|, ‖∇log π‖, ‖∇²log π‖, ‖∇R‖ and ‖∇²R‖."""
+    """Derives L and σ from bounds that hold for every θ and x.
+
+    Args:
+        reward: A bound on |R|.
+        score: On ‖∇log π‖.
+        score_hessian: On ‖∇²log π‖.
+        reward_gradient: On ‖∇R‖, the derivative in θ.
+        reward_hessian: On ‖∇²R‖.
+
+    Returns:
+        The `Constants`.
+
+    >>> import regrew as rg
+    >>> rg.theory.constants(reward=1.0, score=2.0, score_hessian=1.0)
+    Constants(smoothness=5.0, deviation=2.0)
+    """
     for name, value in list(locals().items()):
         checks.require(name, value, lambda x: (x >= 0) & (x < math.inf), "a finite bound, not negative")
     smoothness = reward * (score**2 + score_hessian) + 2 * score * reward_gradient + reward_hessian
@@ -47,13 +89,40 @@ def constants(
 
 
 def plain_bound(known: Constants, gap: float, schedule: Schedule) -> float:
-    """Returns Aσ²/N + BΔ/T, for `score_function`. `gap` is Δ = F* − F(θ⁰)."""
+    """Bounds the mean squared distance from stationarity for `score_function`, by Aσ²/N + BΔ/T.
+
+    Args:
+        known: From `constants`.
+        gap: Δ = F* − F(θ⁰), or a bound on it.
+        schedule: The run's settings.
+
+    Returns:
+        The bound.
+
+    >>> import regrew as rg
+    >>> rg.theory.plain_bound(rg.theory.Constants(1.0, 1.0), 1.0, rg.theory.Schedule(0.25, 1000, 100))
+    0.22
+    """
     noise, descent = _factors(known, schedule.learning_rate)
     return noise * known.deviation**2 / schedule.batch_size + descent * gap / schedule.steps
 
 
 def page_bound(known: Constants, gap: float, schedule: Schedule) -> float:
-    """Returns (2Aσ²/N₁)(1 + 1/(pT)) + (B + 2LA)Δ/T, for `page` with a rate no larger than `page_schedule`'s."""
+    """Returns (2Aσ²/N₁)(1 + 1/(pT)) + (B + 2LA)Δ/T, for `page` with a rate no larger than `page_schedule`'s.
+
+    Args:
+        known: From `constants`.
+        gap: Δ = F* − F(θ⁰), or a bound on it.
+        schedule: The run's settings.
+
+    Returns:
+        The bound on the mean squared distance from stationarity.
+
+    >>> import regrew as rg
+    >>> known = rg.theory.Constants(1.0, 1.0)
+    >>> rg.theory.page_bound(known, 1.0, rg.theory.page_schedule(known, 1.0, 0.1, 1.0)) <= 0.1**2
+    True
+    """
     noise, descent = _factors(known, schedule.learning_rate)
     refreshes = schedule.refresh_probability * schedule.steps
     variance = 2 * noise * known.deviation**2 / schedule.batch_size * (1 + 1 / refreshes)
@@ -61,7 +130,20 @@ def page_bound(known: Constants, gap: float, schedule: Schedule) -> float:
 
 
 def plain_schedule(known: Constants, gap: float, epsilon: float) -> Schedule:
-    """Returns settings whose `plain_bound` is at most ε²: O(ε⁻⁴) samples."""
+    """Returns settings whose `plain_bound` is at most ε²: O(ε⁻⁴) samples.
+
+    Args:
+        known: From `constants`.
+        gap: Δ = F* − F(θ⁰), or a bound on it.
+        epsilon: ε, the distance from stationarity to reach.
+
+    Returns:
+        A `Schedule`.
+
+    >>> import regrew as rg
+    >>> rg.theory.plain_schedule(rg.theory.Constants(1.0, 1.0), gap=1.0, epsilon=0.5).steps
+    320
+    """
     _require_positive(smoothness=known.smoothness, gap=gap, epsilon=epsilon)
     rate = 1 / (4 * known.smoothness)
     noise, descent = _factors(known, rate)
@@ -71,7 +153,18 @@ def plain_schedule(known: Constants, gap: float, epsilon: float) -> Schedule:
 def page_schedule(known: Constants, gap: float, epsilon: float, correction: float) -> Schedule:
     """Returns settings whose `page_bound` is at most ε²: O(ε⁻³) samples.
 
-    `correction` is C, with E‖g(x, θ⁺) − w·g(x, θ)‖² ≤ C‖θ⁺ − θ‖².
+    Args:
+        known: From `constants`.
+        gap: Δ = F* − F(θ⁰), or a bound on it.
+        epsilon: ε, the distance from stationarity to reach.
+        correction: C, with E‖g(x, θ⁺) − w·g(x, θ)‖² ≤ C‖θ⁺ − θ‖².
+
+    Returns:
+        A `Schedule`.
+
+    >>> import regrew as rg
+    >>> rg.theory.page_schedule(rg.theory.Constants(1.0, 1.0), gap=1.0, epsilon=0.5, correction=1.0).small_batch_size
+    24
     """
     _require_positive(smoothness=known.smoothness, gap=gap, epsilon=epsilon, correction=correction)
     smoothness = known.smoothness
@@ -85,7 +178,19 @@ def page_schedule(known: Constants, gap: float, epsilon: float, correction: floa
 
 
 def suboptimality(epsilon: float, domination: float) -> float:
-    """Returns ε/(2√ω), which bounds E[F* − F] where ‖G_η(θ)‖ ≥ 2√ω (F* − F(θ)) for all θ."""
+    """Returns ε/(2√ω), which bounds E[F* − F] where ‖G_η(θ)‖ ≥ 2√ω (F* − F(θ)) for all θ.
+
+    Args:
+        epsilon: ε, a bound on the gradient mapping's norm.
+        domination: ω.
+
+    Returns:
+        The bound.
+
+    >>> import regrew as rg
+    >>> rg.theory.suboptimality(epsilon=0.1, domination=0.25)
+    0.1
+    """
     _require_positive(epsilon=epsilon, domination=domination)
     return epsilon / (2 * math.sqrt(domination))
 

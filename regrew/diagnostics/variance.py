@@ -1,5 +1,7 @@
 """Which estimator gives the most accuracy for a sample, and for a second."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Mapping
 
@@ -20,6 +22,21 @@ def compare(
     The columns are "variance" (summed over the parameters), the "samples" and warm "seconds" of an update, and
     the variance times each: "variance_per_sample" and "variance_per_second", where less is better. With
     `previous`, each estimator has first taken a step there, so a variance-reduced one shows its correction.
+
+    Args:
+        estimators: By name.
+        params: The parameters θ.
+        key: A PRNG key.
+        repeats: The updates that each is measured on.
+        previous: The parameters of the step before, or None.
+
+    Returns:
+        A table of those columns, for `pandas.DataFrame`.
+
+    >>> import jax, jax.numpy as jnp, regrew as rg
+    >>> problem = rg.finite_sum(lambda x, row: x * row, jnp.arange(100.0))
+    >>> estimators = {"small": rg.score_function(problem, 4), "large": rg.score_function(problem, 64)}
+    >>> table = rg.compare(estimators, 0.0, jax.random.key(0))
     """
     params, keys = (
         as_params(params),

@@ -1,5 +1,7 @@
 """Gaussians, free or kept between bounds."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from typing import Any
@@ -20,7 +22,17 @@ _WIDE = math.log(100)  # a spread beside which a step of 1 is fine
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Normal(Distribution):
-    """Independent Gaussians along the last axis."""
+    """Independent Gaussians along the last axis.
+
+    Args:
+        mean: The Gaussian's mean.
+        log_std: The logarithm of its standard deviation.
+        event_dims: How many last axes of a sample are one event, which `log_prob` sums over.
+
+    >>> import regrew as rg
+    >>> print(f"{rg.distributions.Normal([0.0, 0.0]).log_prob([0.0, 0.0]):.3f}")  # −log 2π
+    -1.838
+    """
 
     mean: Any
     log_std: Any = 0.0
@@ -44,7 +56,7 @@ class Normal(Distribution):
     def entropy(self) -> Array:
         return self._summed(jnp.zeros_like(precise(self.mean)) + self.log_std + 0.5 + _LOG_ROOT_TAU)
 
-    def kl_divergence(self, other: "Normal") -> Array:
+    def kl_divergence(self, other: Normal) -> Array:
         log_ratio = self.log_std - other.log_std
         return self._summed((jnp.expm1(2 * log_ratio) + other._standard(self.mean) ** 2) / 2 - log_ratio)
 
@@ -65,7 +77,19 @@ class Normal(Distribution):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ClippedNormal(Distribution):
-    """A Gaussian clipped to [low, high]. A bound's probability is that of the tail beyond it."""
+    """A Gaussian clipped to [low, high]. A bound's probability is that of the tail beyond it.
+
+    Args:
+        mean: The Gaussian's mean.
+        log_std: The logarithm of its standard deviation.
+        low: The lower bound.
+        high: The upper bound.
+        event_dims: How many last axes of a sample are one event, which `log_prob` sums over.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> print(f"{jnp.exp(rg.distributions.ClippedNormal(0.0, 0.0, 0, 1).log_prob(0.0)):.2f}")
+    0.50
+    """
 
     mean: Any
     log_std: Any
@@ -100,6 +124,13 @@ class ClippedNormal(Distribution):
 class RoundedNormal(ClippedNormal):
     """A Gaussian rounded to the nearest integer in [low, high].
 
+    Args:
+        mean: The Gaussian's mean.
+        log_std: The logarithm of its standard deviation.
+        low: The lower bound.
+        high: The upper bound.
+        event_dims: How many last axes of a sample are one event, which `log_prob` sums over.
+
     >>> round(float(jnp.exp(RoundedNormal(0.5, 0.0, 0, 1).log_prob(1))), 4)
     0.5
     """
@@ -127,6 +158,15 @@ class SquashedNormal(Distribution):
 
     Beyond ±4, floating-point tanh cannot be inverted well, so those tails are sent to ±1 and have their whole
     probability there. `log_prob` is then exact for every sample.
+
+    Args:
+        mean: The Gaussian's mean.
+        log_std: The logarithm of its standard deviation.
+        event_dims: How many last axes of a sample are one event, which `log_prob` sums over.
+
+    >>> import regrew as rg
+    >>> print(f"{rg.distributions.SquashedNormal(1.0).mode():.3f}")
+    0.762
     """
 
     mean: Any

@@ -1,5 +1,7 @@
 """Choices and bits."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any
 
@@ -17,6 +19,12 @@ from regrew.distributions.base import Distribution, compiled
 @dataclasses.dataclass(frozen=True)
 class Categorical(Distribution):
     """A choice along the last axis of `logits`, counted from `start`, among those where `mask` is true.
+
+    Args:
+        logits: Log-probabilities, up to a constant.
+        mask: Which options are allowed, or None for all.
+        start: The number of the first option, or None for 0.
+        event_dims: How many last axes of a sample are one event, which `log_prob` sums over.
 
     >>> import regrew as rg
     >>> round(float(rg.distributions.Categorical([0, 0, 0], mask=[True, True, False]).entropy()), 4)
@@ -58,7 +66,7 @@ class Categorical(Distribution):
     def entropy(self) -> Array:
         return -self._expected(self.log_probs)
 
-    def kl_divergence(self, other: "Categorical") -> Array:
+    def kl_divergence(self, other: Categorical) -> Array:
         return self._expected(self.log_probs) - self._expected(other.log_probs)
 
     def _masked(self) -> Array:
@@ -73,7 +81,16 @@ class Categorical(Distribution):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bits(Distribution):
-    """Independent zeros and ones along the last axis, each one with probability sigmoid(logit)."""
+    """Independent zeros and ones along the last axis, each one with probability sigmoid(logit).
+
+    Args:
+        logits: The log-odds of each 1.
+        event_dims: How many last axes of a sample are one event, which `log_prob` sums over.
+
+    >>> import regrew as rg
+    >>> rg.distributions.Bits([2.0, -1.0]).mode().tolist()
+    [1, 0]
+    """
 
     logits: Any
     event_dims: int = static(default=1)

@@ -1,5 +1,7 @@
 """Token sequences from an autoregressive model."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks, programs
-from regrew.core.control import anywhere
+from regrew.core.control import any_across_vmap
 from regrew.core.parts import Part, static
 from regrew.core.types import Array, Key, Scalar, Tree
 from regrew.distributions.discrete import Categorical
@@ -167,7 +169,7 @@ class Sequences:
 
     def _generate(self, keys: Key | None) -> tuple[Array, Array]:
         def unfinished(now: _Progress) -> Array:
-            return anywhere(~now.ended) & (now.position < self.length)
+            return any_across_vmap(~now.ended) & (now.position < self.length)
 
         def advance(now: _Progress) -> _Progress:
             (logits,), cache = jax.lax.stop_gradient(self._extend(now.cache, now.last[None]))

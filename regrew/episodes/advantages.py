@@ -14,10 +14,12 @@ def to_go(terms: Array, factors: Array) -> Array:
     """Returns S_t = terms_t + factors_t · S_{t+1}."""
 
     def joined(later: tuple[Array, Array], earlier: tuple[Array, Array]) -> tuple[Array, Array]:
-        return earlier[0] + earlier[1] * later[0], earlier[1] * later[1]
+        (term, factor), (later_term, later_factor) = earlier, later
+        return term + factor * later_term, factor * later_factor
 
     def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = step[0] + step[1] * later
+        term, factor = step
+        total = term + factor * later
         return total, total
 
     steps = terms, factors.astype(terms.dtype)

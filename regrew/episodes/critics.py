@@ -1,5 +1,7 @@
 """Critics: learned value functions. Arrays are (time, lanes, ...), and inputs are standardized observations."""
 
+from __future__ import annotations
+
 import abc
 import functools
 from typing import Any, NamedTuple
@@ -41,7 +43,18 @@ class Stretch(NamedTuple):
 
 
 class Critic(Part):
-    """A way to learn V. What it has learned is its state, which the estimator keeps."""
+    """A way to learn V. What it has learned is its state, which the estimator keeps.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> class Zero(rg.extend.Critic):
+    ...     def start(self, inputs, channels):
+    ...         return jnp.zeros(channels)
+    ...     def value(self, state, inputs):
+    ...         return state
+    ...     def fit(self, state, inputs, targets, weights, lanes):
+    ...         return state
+    >>> problem = rg.with_critic(rg.episodes("CartPole-v1"), critic=Zero())
+    """
 
     @abc.abstractmethod
     def start(self, inputs: int, channels: int) -> Tree:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import devices
-from regrew.core.control import anywhere
+from regrew.core.control import any_across_vmap
 from regrew.core.types import Array, Tree
 
 _DENSE = 4096  # steps that are all alive, and too few to be worth packing
@@ -60,7 +60,9 @@ def map_sequences(function: Callable[[Tree, Tree], tuple[Tree, Array]], carry: T
     @jax.checkpoint  # pyright: ignore
     def step(carry: Tree, inputs: tuple[Tree, Array]) -> tuple[Tree, Array]:
         entry, alive = inputs
-        return jax.lax.cond(anywhere(alive.any()), run, lambda carry, _: (carry, jnp.zeros(alive.shape)), carry, entry)
+        return jax.lax.cond(
+            any_across_vmap(alive.any()), run, lambda carry, _: (carry, jnp.zeros(alive.shape)), carry, entry
+        )
 
     carry = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (alive.shape[1], *jnp.shape(leaf))), carry)
     return jnp.where(alive, jax.lax.scan(step, carry, (data, alive))[1], 0)
@@ -72,6 +74,8 @@ def _map_while(function: Callable[[Array], Array], firsts: Array, total: Array) 
     shape = jax.eval_shape(function, firsts[0])
 
     def maybe(first: Array) -> Array:
-        return jax.lax.cond(anywhere(first < total), function, lambda _: jnp.zeros(shape.shape, shape.dtype), first)
+        return jax.lax.cond(
+            any_across_vmap(first < total), function, lambda _: jnp.zeros(shape.shape, shape.dtype), first
+        )
 
     return jax.lax.map(jax.checkpoint(maybe, prevent_cse=False), firsts)  # pyright: ignore

@@ -1,5 +1,7 @@
 """The expected return of a policy, as a problem."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -75,19 +77,17 @@ class Returns(Part):
         """How the problem's traits differ with this credit."""
         return {}
 
-    def lanes(self, problem: "Episodes", size: int) -> Lanes:
+    def lanes(self, problem: Episodes, size: int) -> Lanes:
         if size * problem.clock.longest >= 2**31:
             raise MemoryError(
                 f"{size:,} episodes of up to {problem.clock.longest:,} steps pass a batch's limit of 2³¹ steps"
             )
         return Lanes(size)
 
-    def start(self, problem: "Episodes", params: Params, lanes: Lanes) -> Tree:
+    def start(self, problem: Episodes, params: Params, lanes: Lanes) -> Tree:
         return ()
 
-    def draw(
-        self, problem: "Episodes", params: Params, memory: Tree, key: Key, lanes: Lanes
-    ) -> tuple[Any, Tree, Report]:
+    def draw(self, problem: Episodes, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Any, Tree, Report]:
         steps = problem.runner.episodes(params, lanes.keys(key))
         steps = steps._replace(time=jnp.arange(len(steps.alive))[:, None])
         weight, rewards = problem.clock.weight(steps.time), problem.rewards(steps)
@@ -100,13 +100,13 @@ class Returns(Part):
         return batch, memory, problem.report_of(params, steps, lanes)
 
     def advantages(
-        self, problem: "Episodes", params: Params, memory: Tree, steps: Steps, key: Key, lanes: Lanes
+        self, problem: Episodes, params: Params, memory: Tree, steps: Steps, key: Key, lanes: Lanes
     ) -> tuple[Array, Tree]:
         """Returns each step's reward to go, in units of that step's weight, and the new memory."""
         return advantages.to_go(problem.rewards(steps), problem.clock.continuation(steps.time)[..., None]), memory
 
     def surrogate(
-        self, problem: "Episodes", params: Params, batch: Any, weighting: surrogate.Weighting
+        self, problem: Episodes, params: Params, batch: Any, weighting: surrogate.Weighting
     ) -> surrogate.Terms:
         policy, data = problem.runner.policy, (batch.observation, batch.action)
         weighting = dataclasses.replace(weighting, local=weighting.local or problem.traits.segmented)
@@ -125,7 +125,7 @@ class Returns(Part):
         values = batch.returns + surrogate.gain(ratios, batch.advantages, change, weighting)
         return surrogate.terms(batch.lanes, values, ratios, batch.decisions)
 
-    def slice(self, problem: "Episodes", batch: Any, index: Array, parts: int) -> Any:
+    def slice(self, problem: Episodes, batch: Any, index: Array, parts: int) -> Any:
         lanes = batch.lanes.sliced(index, parts)
         steps = batch._replace(lanes=None, returns=None, decisions=None)
         steps = jax.tree.map(lambda leaf: lanes.take(leaf, 1), steps)

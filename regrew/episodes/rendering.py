@@ -1,5 +1,7 @@
 """Watching a policy: one episode as pictures, from the simulator's own renderer."""
 
+from __future__ import annotations
+
 import base64
 import dataclasses
 import io

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from regrew.core import devices
 from regrew.core.checks import precise
-from regrew.core.control import anywhere, select, zeros_of
+from regrew.core.control import any_across_vmap, select, zeros_of
 from regrew.core.host import refuse_vmap
 from regrew.core.keys import RESET, TIME_LIMIT
 from regrew.core.params import PolicyParams
@@ -124,7 +124,8 @@ class Runner(Part):
 
         def run(keys: Key, wanted: Array | None) -> Tree:
             def running(loop: tuple[Array, Cursor, Tree]) -> Array:
-                return anywhere(loop[1].alive.any()) & (loop[0] < self.blocks[0])
+                index, cursor, _ = loop
+                return any_across_vmap(cursor.alive.any()) & (index < self.blocks[0])
 
             def block(loop: tuple[Array, Cursor, Tree]) -> tuple[Array, Cursor, Tree]:
                 index, cursor, gathered = loop
@@ -151,13 +152,15 @@ class Runner(Part):
 
         def unless_ended(run: Callable[..., Tree]) -> Callable[..., Tree]:
             def maybe(loop: tuple[Cursor, Tree], index: Array) -> tuple[Tree, None]:
-                return jax.lax.cond(anywhere(loop[0].alive.any()), run, lambda loop, _: loop, loop, index), None
+                cursor, _ = loop
+                return jax.lax.cond(any_across_vmap(cursor.alive.any()), run, lambda loop, _: loop, loop, index), None
 
             return jax.checkpoint(maybe, prevent_cse=False)  # pyright: ignore
 
         def block(loop: tuple[Cursor, Tree], index: Array) -> tuple[Cursor, Tree]:
-            cursor, steps = self._block(params, loop[0], keys, index, self._advance_live)
-            return cursor, update(loop[1], steps, index)
+            cursor, gathered = loop
+            cursor, steps = self._block(params, cursor, keys, index, self._advance_live)
+            return cursor, update(gathered, steps, index)
 
         def group(loop: tuple[Cursor, Tree], indices: Array) -> tuple[Cursor, Tree]:
             return jax.lax.scan(unless_ended(block), loop, indices)[0]
@@ -272,7 +275,7 @@ class Runner(Part):
 
         if not (devices.on_cpu() or self.env.on_host or cursor.spare):  # a cheap reset costs less there than a branch
             return restart(cursor)
-        return jax.lax.cond(anywhere(~cursor.alive.all()), restart, lambda cursor: cursor, cursor)
+        return jax.lax.cond(any_across_vmap(~cursor.alive.all()), restart, lambda cursor: cursor, cursor)
 
 
 def log_prob(distribution: Any, action: Tree) -> Array:

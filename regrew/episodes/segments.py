@@ -1,5 +1,7 @@
 """Long episodes, learned from in segments of a fixed length."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax

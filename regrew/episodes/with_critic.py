@@ -1,5 +1,7 @@
 """Whole episodes whose baseline is a learned value function."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 

@@ -1,5 +1,7 @@
 """What every estimator shares: the gradient of the surrogate, and its place in an optax chain."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +28,23 @@ def configured(problem: BaseProblem, baseline: bool, top: Scalar, bottom: Scalar
 
 
 def gradient(problem: BaseProblem, params: Params, batch: Any, weighting: Weighting = FRESH) -> tuple[Params, Terms]:
-    """Returns ∇Ĵ(params; batch), and the surrogate's terms. By default, `params` is where the batch was drawn."""
+    """Differentiates a problem's surrogate on a batch.
+
+    Args:
+        problem: Any problem.
+        params: The parameters θ.
+        batch: From `problem.draw`.
+        weighting: How to weigh decisions. The default is for `params` at which the batch was drawn.
+
+    Returns:
+        ∇Ĵ(params; batch), and the surrogate's `Terms`.
+
+    >>> import jax, regrew as rg
+    >>> problem, lanes = rg.finite_sum(lambda x, row: x * row, [1.0, 3.0]), rg.extend.Lanes(2)
+    >>> batch, memory, report = problem.draw(0.0, problem.start(0.0, lanes), jax.random.key(0), lanes)
+    >>> float(rg.extend.gradient(problem, 0.0, batch)[0])
+    -2.0
+    """
 
     def reward(params: Params) -> tuple[Array, Terms]:
         terms = problem.surrogate(params, batch, weighting)
@@ -36,13 +54,41 @@ def gradient(problem: BaseProblem, params: Params, batch: Any, weighting: Weight
 
 
 def first_report(problem: BaseProblem, params: Params, memory: Tree, lanes: Lanes) -> Report:
-    """Returns the report before any draw: zeros in the shapes that a draw will give."""
+    """Returns the report before any draw: zeros in the shapes that a draw will give.
+
+    Args:
+        problem: Any problem.
+        params: The parameters θ.
+        memory: From `problem.start`.
+        lanes: The batch's lanes.
+
+    Returns:
+        A `Report`.
+
+    >>> import regrew as rg
+    >>> problem, lanes = rg.finite_sum(lambda x, row: x * row, [1.0, 3.0]), rg.extend.Lanes(2)
+    >>> float(rg.extend.first_report(problem, 0.0, problem.start(0.0, lanes), lanes).metrics["reward"])
+    0.0
+    """
     report = zeros_of(lambda: problem.draw(params, memory, jax.random.key(0), lanes)[2])
     return report._replace(status=jnp.int32(Status.OK))
 
 
 def with_status(report: Report, ascent: Params) -> Report:
-    """Marks the report if the gradient or the reward is not finite: a prox or a clip could hide that."""
+    """Marks the report if the gradient or the reward is not finite: a prox or a clip could hide that.
+
+    Args:
+        report: A draw's report.
+        ascent: The gradient.
+
+    Returns:
+        The report, with its status.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> report = rg.extend.draw_report(jnp.array(1.0), None, 16)
+    >>> rg.Status(int(rg.extend.with_status(report, jnp.array(jnp.nan)).status)).name
+    'NOT_FINITE'
+    """
     finite = everywhere(jnp.isfinite, (ascent, report.metrics["reward"]))
     return report._replace(status=jnp.where(finite, Status.OK, Status.NOT_FINITE).astype(jnp.int32))
 
@@ -76,6 +122,14 @@ def estimator(init: Callable[[Params], Tree], estimate: Callable[[Tree, Params, 
     Args:
         init: `(params) -> state`. A `Report` anywhere in the state reaches the history.
         estimate: `(state, params, key) -> (∇J, state)`.
+
+    Returns:
+        The transform, whose `update` takes `key=`.
+
+    >>> import jax, regrew as rg
+    >>> exact = rg.extend.estimator(lambda params: (), lambda state, params, key: (2 - params, state))
+    >>> float(exact.update(0.0, (), 0.5, key=jax.random.key(0))[0])
+    -1.5
     """
 
     def advance(updates: Tree, state: Tree, params: Params, key: Key) -> tuple[Params, Tree]:

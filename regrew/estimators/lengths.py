@@ -14,7 +14,7 @@ import numpy as np
 
 from regrew.core import chain
 from regrew.core.checks import precise
-from regrew.core.control import anywhere, fold
+from regrew.core.control import any_across_vmap, fold
 from regrew.core.params import as_params, statistics_of, trained, with_statistics
 from regrew.core.types import Array, Key, Method, Params, Tree
 from regrew.problems.base import BaseProblem
@@ -55,7 +55,7 @@ def measuring(problem: BaseProblem, size: int, make: Callable[[Tree], Method]) -
         def measure() -> Array:
             return jnp.where(first, _exponents(problem, size, point, key), known)
 
-        exponents = jax.lax.cond(anywhere(first), measure, lambda: known)
+        exponents = jax.lax.cond(any_across_vmap(first), measure, lambda: known)
         updates, paced = make(_lengths(exponents, point)).update(updates, state.paced, params, **extra)
         return updates, State(paced, Lengths(exponents))
 

@@ -1,5 +1,7 @@
 """A learning rate that sets itself."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -53,6 +55,24 @@ def paced(
     of steps: it rises while they agree, up to `most`, and falls about as 1/t once they undo each other. Moves are
     compared in `lengths`, a tree like the parameters, where the variables differ in their units. Only the part
     `watched(params)` is compared.
+
+    Args:
+        make: `(rate) ->` a whole method. The rate is traced.
+        rate: The first rate.
+        divergence: The KL divergence to hold each step at, as a schedule; or None.
+        ceiling: The highest rate, as a schedule; or None to learn it.
+        most: A bound on a learned ceiling.
+        lengths: Each variable's unit, or None if they share one.
+        watched: Picks the part of the parameters whose moves are compared.
+
+    Returns:
+        A whole method. The history gains "learning_rate".
+
+    >>> import jax, optax, regrew as rg
+    >>> problem = rg.finite_sum(lambda x, row: (x - row) ** 2, [1.0, 3.0])
+    >>> method = rg.paced(lambda rate: optax.chain(rg.score_function(problem, 2), optax.sgd(rate)), 1e-3)
+    >>> print(f"{rg.train(method, 0.0, jax.random.key(0), 500).params:.2f}")
+    2.00
     """
 
     def init(params: Params) -> State:

@@ -1,4 +1,6 @@
-"""PAGE, as printed or steering itself."""
+"""PAGE, as in the paper or steering itself."""
+
+from __future__ import annotations
 
 import math
 from typing import NamedTuple
@@ -35,7 +37,7 @@ def page(
     With probability p it refreshes its estimate from `batch_size` samples. Otherwise it draws a small batch at
     the new point and sets g⁺ = g + mean[g(x, θ⁺) − w·g(x, θ)], with w = π_θ(x) / π_θ⁺(x).
 
-    Given either optional number, this is the method as printed (Liang and Yang, arXiv 2401.12508), and the
+    Given either optional number, this is the method of Liang and Yang (arXiv 2401.12508), and the
     other takes the theory's value: √batch_size, or p = small / (large + small). Given neither, it sizes its
     corrections and times its refreshes from the variance that it measures, so as to stay about as accurate as
     one large batch, or within the gradient mapping's length if that is looser. It also mixes in each small batch's
@@ -43,6 +45,21 @@ def page(
     refreshes every time.
 
     The history gains "refreshed" and "effective_fraction", the weights' effective sample size over their number.
+
+    Args:
+        problem: Any problem with a log-probability.
+        batch_size: The samples of a refresh.
+        small_batch_size: The samples of a correction.
+        refresh_probability: p, the chance that a step draws a large batch.
+        baseline: As for `score_function`.
+        top: As for `score_function`.
+        bottom: As for `score_function`.
+
+    Returns:
+        An optax transform that emits −∇J. Follow it with any optimizer.
+
+    >>> import optax, regrew as rg
+    >>> method = optax.chain(rg.page(rg.episodes("CartPole-v1"), 100), rg.proximal(rg.prox.l1(0.1), 1e-2, optax.adam))
     """
     if small_batch_size is None and refresh_probability is None:
         size = lanes_of(problem, batch_size).size

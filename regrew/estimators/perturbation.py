@@ -3,6 +3,8 @@
 Each is the plain estimator on a problem with another surrogate, so sharding and constraints apply as they are.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -137,6 +139,20 @@ def zeroth_order(
     It is unbiased for J smoothed by a Gaussian of spread σ = `smoothing`, and so off by O(σ²); σ may be a
     schedule, which may give a tree like the parameters. `batch_size` counts samples, two for each direction,
     which share their random numbers.
+
+    Args:
+        problem: Any problem. It needs no log-probability.
+        batch_size: The samples for each step, two for each direction.
+        smoothing: σ, or a schedule for it.
+
+    Returns:
+        An optax transform that emits −∇J. Follow it with any optimizer.
+
+    >>> import jax, optax, regrew as rg
+    >>> problem = rg.Problem(lambda x, key: x, None, score=lambda x: -((x - 2) ** 2))
+    >>> method = optax.chain(rg.zeroth_order(problem, 16), optax.sgd(0.1))
+    >>> print(f"{rg.train(method, 0.0, jax.random.key(0), 100).params:.2f}")
+    2.00
     """
     pairs = -(-checks.count("batch_size", batch_size, least=2) // 2)
     if not callable(smoothing):

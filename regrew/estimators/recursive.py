@@ -5,6 +5,8 @@ sets g⁺ = g + mean[g(x, θ⁺) − w·g(x, θ)] with w = π_θ(x) / π_θ⁺(x
 which earlier point θ is.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Callable
@@ -52,7 +54,7 @@ class Recursion:
         baseline: bool,
         top: Scalar,
         bottom: Scalar,
-    ) -> "Recursion":
+    ) -> Recursion:
         large = lanes_of(problem, batch_size, score_term_for=name)
         if problem.traits.segmented:
             raise ValueError("a correction weighs whole samples, so it cannot use segments; use score_function")
@@ -140,7 +142,23 @@ def hessian_aided(
     top: Scalar = 1,
     bottom: Scalar = 1,
 ) -> Method:
-    """PAGE as printed, with a Hessian-vector product as its correction: no importance weights."""
+    """PAGE with a Hessian-vector product as its correction, so that it needs no importance weights.
+
+    Args:
+        problem: Any problem with a log-probability.
+        batch_size: The samples of a refresh.
+        small_batch_size: The samples of a correction; √batch_size by default.
+        refresh_probability: The chance that a step is a refresh; small / (large + small) by default.
+        baseline: As for `score_function`.
+        top: As for `score_function`.
+        bottom: As for `score_function`.
+
+    Returns:
+        An optax transform that emits −∇J. Follow it with any optimizer.
+
+    >>> import optax, regrew as rg
+    >>> method = optax.chain(rg.hessian_aided(rg.episodes("CartPole-v1"), 100), optax.sgd(1e-2))
+    """
     recursion = Recursion.of("hessian_aided", problem, batch_size, small_batch_size, baseline, top, bottom)
     return by_coin(recursion, refresh_probability, recursion.corrected_by_hessian)
 
@@ -157,7 +175,23 @@ def srvr_pg(
     top: Scalar = 1,
     bottom: Scalar = 1,
 ) -> Method:
-    """SRVR-PG: refresh every `period` steps (batch_size / small_batch_size by default), and correct between."""
+    """SRVR-PG: refresh every `period` steps (batch_size / small_batch_size by default), and correct between.
+
+    Args:
+        problem: Any problem with a log-probability.
+        batch_size: The samples of a refresh.
+        small_batch_size: The samples of a correction.
+        period: The steps from one refresh to the next.
+        baseline: As for `score_function`.
+        top: As for `score_function`.
+        bottom: As for `score_function`.
+
+    Returns:
+        An optax transform that emits −∇J. Follow it with any optimizer.
+
+    >>> import optax, regrew as rg
+    >>> method = optax.chain(rg.srvr_pg(rg.episodes("CartPole-v1"), 100, 10), optax.sgd(1e-2))
+    """
     recursion = Recursion.of("srvr_pg", problem, batch_size, small_batch_size, baseline, top, bottom)
     due = _every(recursion, period)
     return refreshing(recursion, lambda state, key: due(state), recursion.corrected)
@@ -175,7 +209,23 @@ def svrpg(
     top: Scalar = 1,
     bottom: Scalar = 1,
 ) -> Method:
-    """SVRPG: like `srvr_pg`, but every correction starts from the last refresh, not from the last step."""
+    """SVRPG: like `srvr_pg`, but every correction starts from the last refresh, not from the last step.
+
+    Args:
+        problem: Any problem with a log-probability.
+        batch_size: The samples of a refresh.
+        small_batch_size: The samples of a correction.
+        period: The steps from one refresh to the next.
+        baseline: As for `score_function`.
+        top: As for `score_function`.
+        bottom: As for `score_function`.
+
+    Returns:
+        An optax transform that emits −∇J. Follow it with any optimizer.
+
+    >>> import optax, regrew as rg
+    >>> method = optax.chain(rg.svrpg(rg.episodes("CartPole-v1"), 100, 10), optax.sgd(1e-2))
+    """
     recursion = Recursion.of("svrpg", problem, batch_size, small_batch_size, baseline, top, bottom)
     due = _every(recursion, period)
 
@@ -206,6 +256,21 @@ def storm(
     """STORM: after one refresh, g⁺ = mean g(x, θ⁺) + (1 − a)(g − mean w·g(x, θ)).
 
     a is `forgetting`, small_batch_size / batch_size by default.
+
+    Args:
+        problem: Any problem with a log-probability.
+        batch_size: The samples of the first step.
+        small_batch_size: Those of each later one.
+        forgetting: a, between 0 and 1.
+        baseline: As for `score_function`.
+        top: As for `score_function`.
+        bottom: As for `score_function`.
+
+    Returns:
+        An optax transform that emits −∇J. Follow it with any optimizer.
+
+    >>> import optax, regrew as rg
+    >>> method = optax.chain(rg.storm(rg.episodes("CartPole-v1"), 100, 10), optax.sgd(1e-2))
     """
     recursion = Recursion.of("storm", problem, batch_size, small_batch_size, baseline, top, bottom)
     forgetting = recursion.small.size / recursion.large.size if forgetting is None else forgetting

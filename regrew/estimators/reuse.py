@@ -1,5 +1,7 @@
 """Several optimizer steps on one batch, within a trust region."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from regrew.core import chain, checks, keys
-from regrew.core.control import anywhere
+from regrew.core.control import any_across_vmap
 from regrew.core.reports import Report
 from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
@@ -53,10 +55,17 @@ def reuse(
         steps: Steps for each batch.
         minibatches: The parts that a batch is split into, one for each step in turn.
         clip: Give no credit for moving a probability ratio further than this from 1, as PPO does.
-        radius: A trust region: the whole move is shortened until its divergence is at most this. It may
-            be a function of the parameters.
-        estimator: Such as `rg.page`. `estimator(problem, batch_size)` then gives the gradient at the drawing point,
-            and the batch, now of only √batch_size samples for each minibatch, how it changes along the steps.
+        radius: A trust region: the whole move is shortened until its divergence is at most this. It may be a function
+            of the parameters.
+        estimator: Such as `rg.page`. `estimator(problem, batch_size)` then gives the gradient at the drawing point, and
+            the batch, now of only √batch_size samples for each minibatch, how it changes along the steps.
+
+    Returns:
+        A whole method, for `train`.
+
+    >>> import optax, regrew as rg
+    >>> problem = rg.with_critic(rg.episodes("CartPole-v1"))
+    >>> ppo = rg.reuse(problem, 16, optax.adam(3e-4), steps=8, minibatches=2, clip=0.2)
     """
     lanes = lanes_of(problem, batch_size, score_term_for="reuse")
     steps, minibatches = checks.count("steps", steps), checks.count("minibatches", minibatches)
@@ -128,7 +137,7 @@ def _within(radius: Scalar | None, divergence: Any) -> tuple[Array, Array]:
         return _Search(last.tries + 1, jnp.where(last.tries == 0, found, last.proposed), scale, found <= radius)
 
     start = _Search(jnp.int32(0), jnp.float32(0), jnp.float32(1), jnp.array(False))
-    end = jax.lax.while_loop(lambda last: anywhere(~last.inside) & (last.tries < 30), shorten, start)
+    end = jax.lax.while_loop(lambda last: any_across_vmap(~last.inside) & (last.tries < 30), shorten, start)
     return end.proposed, end.scale
 
 

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec
 import jax.numpy as jnp
 
 from regrew.core import chain, reports
-from regrew.core.control import anywhere, branch, select
+from regrew.core.control import any_across_vmap, branch, select
 from regrew.core.reports import Status
 from regrew.core.types import Key, Method, Params, Tree
 from regrew.estimators import base
@@ -36,7 +36,7 @@ def in_rooms(factory: _Factory[_P], *, estimates: bool = True) -> _Factory[_P]:
                 if not larger:
                     return result
                 failed = jnp.asarray(reports.merged(result[1]).status) == Status.NOT_FINITE
-                return branch(anywhere(failed), lambda: select(failed, attempt(*larger), result), lambda: result)
+                return branch(any_across_vmap(failed), lambda: select(failed, attempt(*larger), result), lambda: result)
 
             return attempt(*methods)
 

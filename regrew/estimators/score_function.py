@@ -1,5 +1,7 @@
 """The plain estimator."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from regrew.core.reports import Report

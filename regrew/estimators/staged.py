@@ -1,5 +1,7 @@
 """One method after another: a quick one that may be biased, and then one that is not."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from regrew.core import chain, checks, reports
-from regrew.core.control import Stage, anywhere, branch, kept, select
+from regrew.core.control import Stage, any_across_vmap, branch, kept, select
 from regrew.core.reports import Report
 from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
@@ -94,7 +96,7 @@ def staged(first: Method, second: Method, *, after: Scalar, trial: Scalar | None
 
             if not checks.is_traced(active):
                 return (step if active else idle)(stage)
-            moves, new = branch(anywhere(active), step, idle, stage)
+            moves, new = branch(any_across_vmap(active), step, idle, stage)
             return moves, kept(active, new, stage)
 
         before, switched = _retyped(state.stages, Muted, Report), state.stage.second

@@ -1,5 +1,7 @@
 """The loss of a formula on a table of data."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -17,7 +17,7 @@ from regrew.core.devices import full_precision
 from regrew.core.types import Array, Key
 from regrew.fex import trees
 from regrew.fex.losses import Loss
-from regrew.fex.spaces import Formula, Layout, Space
+from regrew.fex.spaces import Formula, Space, Wiring
 from regrew.fex.trees import Node
 
 
@@ -56,7 +56,7 @@ class _Loop(NamedTuple):
 
 
 class _Job(NamedTuple):
-    layout: Layout
+    wiring: Wiring
     start: Any
     free: Any
     steps: Any
@@ -70,7 +70,7 @@ def _fit(space: Space, loss: Loss, key: Key, settings: Any, job: _Job) -> _Point
 
     def measured(constants: Array) -> _Point:
         def add(block: Array, sums: Any) -> Any:
-            terms = loss.model(functools.partial(Formula, space, job.layout), constants, key, block)
+            terms = loss.model(functools.partial(Formula, space, job.wiring), constants, key, block)
             return tuple(
                 total + (term / (last - first)).astype(total.dtype) for total, term in zip(sums, terms, strict=True)
             )
@@ -152,10 +152,10 @@ class Fitter:
     def _arguments(self, space: Space, starts: Sequence[Node], effort: Effort) -> tuple[Any, list[np.ndarray]]:
         jobs, all_places, number = [], [], self.dtype.type
         for tree in starts:
-            (layout, constants, places), free = space.packed(tree), np.zeros(space.size, bool)
+            (wiring, constants, places), free = space.packed(tree), np.zeros(space.size, bool)
             free[places] = list(map(trees.is_free, trees.constants(tree)))
-            layout = layout._replace(units=layout.units.astype(self.dtype))
-            jobs.append(_Job(layout, constants.astype(self.dtype), free, np.int32(effort.iterations * free.any() + 1)))
+            wiring = wiring._replace(units=wiring.units.astype(self.dtype))
+            jobs.append(_Job(wiring, constants.astype(self.dtype), free, np.int32(effort.iterations * free.any() + 1)))
             all_places.append(places)
         jobs += [jobs[0]._replace(steps=np.int32(0))] * (self.capacity - len(jobs))
         first, last = np.int32(effort.blocks.start), np.int32(effort.blocks.stop)

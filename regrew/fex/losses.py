@@ -1,5 +1,7 @@
 """What a formula is judged by. A loss is a mean over numbered blocks of points."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The operators that fill a tree. Each acts on NumPy arrays, JAX arrays and SymPy expressions."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import operator

@@ -1,5 +1,7 @@
 """Formula search as a scikit-learn estimator. Importing this imports scikit-learn."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,7 +52,7 @@ class Regressor(_base.RegressorMixin, _base.BaseEstimator):
         self.depths, self.rounds, self.seconds, self.unary, self.binary = depths, rounds, seconds, unary, binary
         self.warm_start, self.random_state = warm_start, random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "Regressor":
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Regressor:
         """Searches, and returns the estimator. `sample_weight` is `regression`'s `weights`."""
         resume = getattr(self, "result_", None) if self.warm_start else None
         X = X if resume is None else self._by_name(X)

@@ -1,5 +1,7 @@
 """A formula as users get it: a function and a SymPy expression."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -52,9 +54,9 @@ class Result:
     symbols: tuple[Any, ...]
     loss: float
     exact: bool
-    runners_up: tuple["Result", ...] = ()
+    runners_up: tuple[Result, ...] = ()
     scored: int = 0
-    front: tuple["Result", ...] = ()
+    front: tuple[Result, ...] = ()
     cut_short: bool = False
     progress: Progress | None = None
 

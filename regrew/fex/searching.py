@@ -1,5 +1,7 @@
 """The search: rounds of the controller at one depth after another, until a formula is exact or the budget ends."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import time

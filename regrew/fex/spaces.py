@@ -22,7 +22,7 @@ from regrew.fex.trees import Node
 _MOST_UNROLLED = 2  # branches. With more, XLA would compute each anew for every later one that may read it
 
 
-class Layout(NamedTuple):
+class Wiring(NamedTuple):
     """A tree without its constants."""
 
     unary: Any  # (slots,) each slot's operator of one argument, which may be the identity
@@ -74,8 +74,8 @@ class Space:
         border = self.leaves * (self.width + 2)
         return constants[:border].reshape(self.leaves, -1), constants[border:-1].reshape(self.branches, 2)
 
-    def packed(self, tree: Node) -> tuple[Layout, np.ndarray, np.ndarray]:
-        """Returns a tree's layout, the constants of all slots, and where among them those of `trees.constants` are."""
+    def packed(self, tree: Node) -> tuple[Wiring, np.ndarray, np.ndarray]:
+        """Returns a tree's wiring, the constants of all slots, and where among them those of `trees.constants` are."""
         unary, binary = np.zeros(self.leaves + self.branches, np.int32), np.full(self.branches, -1, np.int32)
         operands, units = np.zeros((self.branches, 2), np.int32), np.ones((self.leaves, self.width))
         columns = np.arange(self.width, dtype=np.int32)
@@ -101,7 +101,7 @@ class Space:
         constants[places] = trees.constants(tree)
         for slot in branch_slots:  # those left over hand the root on
             operands[slot - self.leaves], constants[rows[slot][0]] = slots[()], 1
-        return Layout(unary, binary, operands, columns, units), constants, places
+        return Wiring(unary, binary, operands, columns, units), constants, places
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -109,7 +109,7 @@ class Formula:
     """A packed tree: the function u of one point that a loss is given."""
 
     space: Space
-    layout: Layout
+    wiring: Wiring
     constants: Any
 
     def __call__(self, x: Any) -> Array:
@@ -139,28 +139,28 @@ class Formula:
     def _features(self, x: Any, order: int) -> list[Array]:
         """Returns, for each leaf, a derivative of its operator at each coordinate."""
         x = one_point(x, self.space.dimension)
-        x = x[self.layout.columns] if self.space.width < self.space.dimension else x
+        x = x[self.wiring.columns] if self.space.width < self.space.dimension else x
         x, features = x.astype(jnp.result_type(x, self.constants)), []
-        for leaf, (weights, units) in enumerate(zip(self._weights, self.layout.units, strict=True)):
+        for leaf, (weights, units) in enumerate(zip(self._weights, self.wiring.units, strict=True)):
             inside = jnp.where(weights != 0, x / units, 0.5)  # one that is not used may be outside the domain
-            features.append(_unary(self.space.unary, order, self.layout.unary[leaf], inside) / units**order)
+            features.append(_unary(self.space.unary, order, self.wiring.unary[leaf], inside) / units**order)
         return features
 
     def _sums(self, features: list[Array]) -> list[Array]:
         return [contract(values, weights) for values, weights in zip(features, self._weights, strict=True)]
 
     def _above(self, sums: list[Array]) -> Array:
-        space, layout, (leaves, branches) = self.space, self.layout, self.space.split(self.constants)
+        space, wiring, (leaves, branches) = self.space, self.wiring, self.space.split(self.constants)
         slots = []
         for leaf, inner in enumerate(sums):
             if POWER.name in space.indices:
-                is_power = layout.unary[leaf] == space.indices[POWER.name]
+                is_power = wiring.unary[leaf] == space.indices[POWER.name]
                 inner = jnp.where(is_power, jnp.exp(jnp.where(is_power, inner, 0)), inner)
             slots.append(leaves[leaf, 0] * inner + leaves[leaf, 1])
 
         def value(read: Callable[[Array], Array], branch: Any) -> Array:
-            joined = _binary(space.binary, layout.binary[branch], *map(read, layout.operands[branch]))
-            inner = _unary(space.unary, 0, layout.unary[space.leaves + branch], joined)
+            joined = _binary(space.binary, wiring.binary[branch], *map(read, wiring.operands[branch]))
+            inner = _unary(space.unary, 0, wiring.unary[space.leaves + branch], joined)
             return branches[branch, 0] * inner + branches[branch, 1]
 
         if space.branches <= _MOST_UNROLLED:

@@ -5,6 +5,8 @@ token is a decision of the surrogate. The reference is read once, at the draw; a
 tokens' log-ratios, which the surrogate has already.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence

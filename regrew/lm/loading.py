@@ -1,5 +1,7 @@
 """Reading a Hugging Face checkpoint."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import logging

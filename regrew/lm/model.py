@@ -1,5 +1,7 @@
 """A language model with its tokenizer."""
 
+from __future__ import annotations
+
 import dataclasses
 import pathlib
 from typing import Any

@@ -1,5 +1,7 @@
 """What a given policy earns, and where it goes. All of it is differentiable, to any order."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -7,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
+from regrew.core.control import unpacked
 from regrew.core.types import Array
 from regrew.mdp import absorbing
 from regrew.mdp.iteration import MAX_ITERATIONS, Discounted, iterate
@@ -176,7 +179,7 @@ def _series(chain: Discounted, source: Array) -> Array:
     goal = 16 * jnp.finfo(source.dtype).eps * chain.stopping * jnp.sum(jnp.abs(source))
     first = chain.discount * (chain.kernel.push(source) - source)
     total, _, sweeps = jax.lax.while_loop(
-        lambda carry: (jnp.sum(jnp.abs(carry[1])) > goal) & (carry[2] < _MAX_SWEEPS),
+        unpacked(lambda _, term, sweeps: (jnp.sum(jnp.abs(term)) > goal) & (sweeps < _MAX_SWEEPS)),
         add_term,
         (source + first, first, jnp.int32(0)),
     )

@@ -1,5 +1,7 @@
 """Standard MDPs of any size. All are sparse."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +19,18 @@ def chain(n_states: int = 5, discount: Scalar = 0.95, *, slip: float = 0.2) -> T
 
     Action 0 goes back to the start and pays 2. Action 1 moves right, and pays 10 for staying at the far end.
     With probability `slip` an action has the other one's effect.
+
+    Args:
+        n_states: The number of states.
+        discount: The discount γ.
+        slip: The chance that an action has the other one's effect.
+
+    Returns:
+        A `Tabular`.
+
+    >>> import regrew as rg
+    >>> rg.mdp.chain().rewards.shape
+    (5, 2)
     """
     states = np.arange(checks.count("n_states", n_states, 2))
     checks.fraction("slip", slip)
@@ -32,6 +46,17 @@ def river_swim(n_states: int = 6, discount: Scalar = 0.95) -> Tabular:
     Action 0 drifts left, and pays 0.005 at the left bank. Action 1 swims right, and pays 1 at the right
     bank: it moves left, stays and moves right with probabilities 0.05, 0.6 and 0.35, and at either bank it
     goes left or stays with 0.4 and 0.6.
+
+    Args:
+        n_states: The number of states.
+        discount: The discount γ.
+
+    Returns:
+        A `Tabular`.
+
+    >>> import regrew as rg
+    >>> rg.mdp.river_swim().rewards.shape
+    (6, 2)
     """
     states = np.arange(checks.count("n_states", n_states, 2))
     targets = np.clip(states[:, None] + [-1, 0, 1], 0, states[-1])
@@ -54,6 +79,20 @@ def grid_world(
     State `row * width + column` is a cell, and the actions move up, right, down and left. With probability
     `slip` a move turns to one side or the other. A move off the grid or into one of the cells `walls` stays
     in place. The goal absorbs, and so does a wall, which is never entered.
+
+    Args:
+        height: The number of rows.
+        width: The number of columns.
+        discount: The discount γ.
+        slip: The chance that a move turns aside.
+        walls: Cells, as (row, column).
+
+    Returns:
+        A `Tabular`.
+
+    >>> import regrew as rg
+    >>> rg.mdp.grid_world(3, 4, walls=[(1, 1)]).rewards.shape
+    (12, 4)
     """
     height, width = checks.count("height", height), checks.count("width", width)
     checks.fraction("slip", slip)
@@ -82,6 +121,20 @@ def random(key: Key, n_states: int, n_actions: int, discount: Scalar = 0.95, *, 
 
     Each state and action has `successors` next states, drawn with replacement, whose probabilities are
     uniform on the simplex. `jax.vmap` over keys gives a batch.
+
+    Args:
+        key: A PRNG key.
+        n_states: The number of states.
+        n_actions: The number of actions.
+        discount: The discount γ.
+        successors: The next states of each state and action.
+
+    Returns:
+        A `Tabular`.
+
+    >>> import jax, regrew as rg
+    >>> rg.mdp.random(jax.random.key(0), 10, 3).rewards.shape
+    (10, 3)
     """
     sizes = {"n_states": n_states, "n_actions": n_actions, "successors": successors}
     shape = tuple(checks.count(name, size) for name, size in sizes.items())

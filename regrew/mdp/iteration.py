@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from regrew.core.control import unpacked
 from regrew.core.types import Array, Scalar, Tree
 from regrew.mdp.kernel import AnyKernel
 
@@ -160,7 +161,7 @@ def _sweep(chain: Discounted, rewards: Array, forcing: Array) -> Array:
 
     change = span(rewards)
     return jax.lax.while_loop(
-        lambda carry: (carry[1] > forcing * change) & (carry[2] < _MAX_BLOCKS),
+        unpacked(lambda _, last_change, blocks: (last_change > forcing * change) & (blocks < _MAX_BLOCKS)),
         block,
         (rewards, change, jnp.int32(0)),
     )[0]

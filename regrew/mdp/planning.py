@@ -1,5 +1,7 @@
 """The optimal values and policy of a tabular MDP."""
 
+from __future__ import annotations
+
 import functools
 import warnings
 from collections.abc import Callable
@@ -31,6 +33,7 @@ class Solution:
         error: A bound on the largest error in `values`.
         converged: Whether that is within the tolerance.
         iterations: How many times the policy was improved.
+        occupancy: (S, A): the policy's occupancy measure, which is computed when it is first read.
 
     >>> solution = solve(Tabular([[[1], [1]]], [[0, 1]], discount=0.5))
     >>> print(solution.values, solution.policy, solution.converged)
@@ -65,7 +68,7 @@ class Solution:
         return (self.values, self.policy, self.error, self.converged, self.iterations, visits), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, fields: Any) -> "Solution":
+    def tree_unflatten(cls, _: None, fields: Any) -> Solution:
         values, policy, error, converged, iterations, visits = fields
         return cls(values, policy, error, converged, iterations, None if visits is None else lambda: visits)
 

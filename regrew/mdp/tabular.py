@@ -1,5 +1,7 @@
 """A finite Markov decision process."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -55,9 +57,7 @@ class Tabular:
         self._fill("transitions", kernel, reading.read_rewards(rewards, kernel, by_action), discount, initial)
 
     @classmethod
-    def sparse(
-        cls, next_states: Any, probabilities: Any, rewards: Any, discount: Any, initial: Any = None
-    ) -> "Tabular":
+    def sparse(cls, next_states: Any, probabilities: Any, rewards: Any, discount: Any, initial: Any = None) -> Tabular:
         """Builds an MDP in which each state and action has at most K successors.
 
         Args:
@@ -192,7 +192,7 @@ class Tabular:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], self.undiscounted
 
     @classmethod
-    def tree_unflatten(cls, undiscounted: bool, fields: Any) -> "Tabular":
+    def tree_unflatten(cls, undiscounted: bool, fields: Any) -> Tabular:
         mdp = cls.__new__(cls)
         vars(mdp).update(zip(_FIELDS, fields, strict=True), undiscounted=undiscounted)
         return mdp

@@ -1,5 +1,7 @@
 """Gymnasium's toy-text environments as tabular models."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

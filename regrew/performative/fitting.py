@@ -1,5 +1,7 @@
 """A shift fitted to past deployments, with a bootstrap interval for its risk and a test on a held-out deployment."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple

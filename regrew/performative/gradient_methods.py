@@ -4,13 +4,15 @@ Each takes a `learning_rate` η, a number or a schedule, and `deploy_every`: the
 one deployed model. The history's "deployments" counts those models.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core.control import anywhere
+from regrew.core.control import any_across_vmap
 from regrew.core.reports import Report, Status
 from regrew.core.settings import recorded
 from regrew.core.types import Array, Method, Params, Tree
@@ -30,7 +32,24 @@ def proximal_gradient(
     batch_size: int,
     deploy_every: int = 1,
 ) -> Method:
-    """θ⁺ = prox_ηG(θ − η∇ℓ(θ, z)), z ~ D(θ). With a small η it converges where retraining does not."""
+    """θ⁺ = prox_ηG(θ − η∇ℓ(θ, z)), z ~ D(θ). With a small η it converges where retraining does not.
+
+    Args:
+        problem: A performative problem, whose samples z depend on θ and whose reward is −ℓ(θ, z).
+        regularizer: G, or None.
+        learning_rate: η, a number or a schedule.
+        batch_size: The samples for each step.
+        deploy_every: The steps taken on fresh data from one deployed model.
+
+    Returns:
+        A whole method, for `train`.
+
+    >>> import jax, regrew as rg
+    >>> prices = rg.performative.problem(lambda t, key: 1 + t / 4, lambda t, z: t**2 / 2 - t * z)
+    >>> method = rg.performative.proximal_gradient(prices, learning_rate=0.5, batch_size=1)
+    >>> print(f"{rg.train(method, 0.0, jax.random.key(0), 50).params:.2f}")
+    1.33
+    """
     return _following(problem, batch_size, deploy_every, proximal(regularizer, learning_rate))
 
 
@@ -47,6 +66,23 @@ def accelerated_gradient(
     """x⁺ = prox_ηG(y − η∇ℓ(y, z)) with z ~ D(y), and y⁺ = x⁺ + β(x⁺ − x). It deploys y, and reports x.
 
     β is `momentum`; by default FISTA's sequence, restarted whenever the step opposes it.
+
+    Args:
+        problem: A performative problem, whose samples z depend on θ and whose reward is −ℓ(θ, z).
+        regularizer: G, or None.
+        learning_rate: η, a number or a schedule.
+        batch_size: The samples for each step.
+        deploy_every: The steps taken on fresh data from one deployed model.
+        momentum: β, a number or a schedule; or None.
+
+    Returns:
+        A whole method, for `train`.
+
+    >>> import jax, regrew as rg
+    >>> prices = rg.performative.problem(lambda t, key: 1 + t / 4, lambda t, z: t**2 / 2 - t * z)
+    >>> method = rg.performative.accelerated_gradient(prices, learning_rate=0.5, batch_size=1)
+    >>> print(f"{rg.train(method, 0.0, jax.random.key(0), 50).params:.2f}")
+    1.33
     """
     return _following(problem, batch_size, deploy_every, fista(regularizer, learning_rate, momentum=momentum))
 
@@ -60,7 +96,24 @@ def dual_averaging(
     batch_size: int,
     deploy_every: int = 1,
 ) -> Method:
-    """θ = argmin ⟨ḡ, θ⟩ + G(θ) + ‖θ − θ₀‖²/(2ηt), where ḡ is the mean of all t gradients so far."""
+    """θ = argmin ⟨ḡ, θ⟩ + G(θ) + ‖θ − θ₀‖²/(2ηt), where ḡ is the mean of all t gradients so far.
+
+    Args:
+        problem: A performative problem, whose samples z depend on θ and whose reward is −ℓ(θ, z).
+        regularizer: G, or None.
+        learning_rate: η, a number or a schedule.
+        batch_size: The samples for each step.
+        deploy_every: The steps taken on fresh data from one deployed model.
+
+    Returns:
+        A whole method, for `train`.
+
+    >>> import jax, regrew as rg
+    >>> prices = rg.performative.problem(lambda t, key: 1 + t / 4, lambda t, z: t**2 / 2 - t * z)
+    >>> method = rg.performative.dual_averaging(prices, learning_rate=0.5, batch_size=1)
+    >>> print(f"{rg.train(method, 0.0, jax.random.key(0), 50).params:.2f}")
+    1.33
+    """
     return _following(problem, batch_size, deploy_every, averaging.dual_averaging(regularizer, learning_rate, decay=0))
 
 
@@ -81,6 +134,22 @@ def clipped_gradient(
     """θ⁺ = argmin (ℓ + ⟨∇ℓ, θ⁺ − θ⟩)⁺ + G(θ⁺) + ‖θ⁺ − θ‖²/2η, for a loss that is never negative.
 
     It never steps past where the loss's tangent reaches 0, which makes a rate that is too large harmless.
+
+    Args:
+        problem: A performative problem, whose samples z depend on θ and whose reward is −ℓ(θ, z).
+        regularizer: G, or None.
+        learning_rate: η, a number or a schedule.
+        batch_size: The samples for each step.
+        deploy_every: The steps taken on fresh data from one deployed model.
+
+    Returns:
+        A whole method, for `train`.
+
+    >>> import jax, regrew as rg
+    >>> drifting = rg.performative.problem(lambda t, key: 1 + t / 4, lambda t, z: (t - z) ** 2)
+    >>> method = rg.performative.clipped_gradient(drifting, learning_rate=100.0, batch_size=1)
+    >>> print(f"{rg.train(method, 0.0, jax.random.key(0), 50).params:.2f}")
+    1.33
     """
     step = proximal(regularizer, learning_rate)
 
@@ -104,7 +173,9 @@ def clipped_gradient(
 
         whole = jnp.ones_like(loss)
         too_far = overshoots(whole)
-        updates, inner = moved(jnp.where(too_far, jax.lax.cond(anywhere(too_far), bisected, lambda: whole), whole))
+        updates, inner = moved(
+            jnp.where(too_far, jax.lax.cond(any_across_vmap(too_far), bisected, lambda: whole), whole)
+        )
         return updates, _Clipped(inner, Report(status=(shares < 0).any() * jnp.int32(Status.NEGATIVE_LOSS)))
 
     def init(params: Params) -> _Clipped:

@@ -1,5 +1,7 @@
 """Methods for the stable point that minimize the loss on each batch (Perdomo et al., 2020)."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ import optax
 
 from regrew.constraints import minimize
 from regrew.core import moments
-from regrew.core.control import anywhere, one_by_one
+from regrew.core.control import any_across_vmap, one_by_one
 from regrew.core.reports import Report, Status
 from regrew.core.settings import recorded
 from regrew.core.types import Array, Method, Params
@@ -47,7 +49,24 @@ def proximal_point(
     batch_size: int,
     deploy_every: int = 1,
 ) -> Method:
-    """θ⁺ = argmin ℓ(θ⁺, z) + G(θ⁺) + ‖θ⁺ − θ‖²/2η, z ~ D(θ). Options are as for `proximal_gradient`."""
+    """θ⁺ = argmin ℓ(θ⁺, z) + G(θ⁺) + ‖θ⁺ − θ‖²/2η, with z ~ D(θ).
+
+    Args:
+        problem: A performative problem, whose samples z depend on θ and whose reward is −ℓ(θ, z).
+        regularizer: G, or None.
+        learning_rate: η, a number or a schedule.
+        batch_size: The samples for each step.
+        deploy_every: The steps taken on fresh data from one deployed model.
+
+    Returns:
+        A whole method, for `train`.
+
+    >>> import jax, regrew as rg
+    >>> prices = rg.performative.problem(lambda t, key: 1 + t / 4, lambda t, z: t**2 / 2 - t * z)
+    >>> method = rg.performative.proximal_point(prices, learning_rate=0.5, batch_size=1)
+    >>> print(f"{rg.train(method, 0.0, jax.random.key(0), 50).params:.2f}")
+    1.33
+    """
     _, learning_rate = shared.checked(regularizer, learning_rate)
 
     def respond(losses: Losses, state: _Stepped, params: Params) -> tuple[Params, _Stepped]:
@@ -80,6 +99,20 @@ def repeated_risk_minimization(
 
     The history gains "move", ‖θ⁺ − θ‖, and "contraction", its ratio to the move before. A run whose moves grow,
     or cycle far above the sampling noise, ends with `Status.DIVERGING`.
+
+    Args:
+        problem: A performative problem, whose samples z depend on θ and whose reward is −ℓ(θ, z).
+        regularizer: G, or None.
+        batch_size: The samples of each round.
+
+    Returns:
+        A whole method, for `train`.
+
+    >>> import jax, regrew as rg
+    >>> prices = rg.performative.problem(lambda t, key: 1 + t / 4, lambda t, z: t**2 / 2 - t * z)
+    >>> method = rg.performative.repeated_risk_minimization(prices, batch_size=1)
+    >>> print(f"{rg.train(method, 0.0, jax.random.key(0), 50).params:.2f}")
+    1.33
     """
     shared.checked(regularizer, 1.0)
     exact = traits_of(problem).only_rows and batch_size % problem.traits.rows == 0  # pyright: ignore
@@ -103,7 +136,7 @@ def repeated_risk_minimization(
         suspect = (stalled >= _PATIENCE) | (growing >= _PATIENCE)
         cycling, alarmed = suspect, state.alarmed
         if not exact:  # a long run tests so often that one alarm may be chance
-            alarm = jax.lax.cond(anywhere(suspect), lambda: _above_noise(losses, params, move), lambda: False)
+            alarm = jax.lax.cond(any_across_vmap(suspect), lambda: _above_noise(losses, params, move), lambda: False)
             cycling, alarmed = suspect & alarm & alarmed, jnp.where(suspect, alarm, alarmed)
         status = jnp.where(cycling | (growing >= 3 * _PATIENCE), Status.DIVERGING, status).astype(jnp.int32)
         report = Report({"move": length, "contraction": length / jnp.where(before > 0, before, jnp.nan)}, status=status)

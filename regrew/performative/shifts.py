@@ -1,5 +1,7 @@
 """Performative problems: from a sampler, or from a data set and the way that it responds."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +23,14 @@ def problem(sample: Function, loss: Loss, log_prob: Function | None = None) -> P
     """Returns the `Problem` with z = `sample(params, key)` and the reward −`loss(params, z)`.
 
     `log_prob(params, z)` is needed only to find the optimum by `score_function` or `page`.
+
+    Args:
+        sample: `(params, key) -> z`.
+        loss: `(params, z) -> scalar`.
+        log_prob: `(params, z) -> scalar`, or None.
+
+    Returns:
+        A problem.
 
     >>> import jax, regrew as rg
     >>> prices = rg.performative.problem(lambda t, key: 1 + t / 4, lambda t, z: t**2 / 2 - t * z)
@@ -46,11 +56,19 @@ def strategic(
         loss: `(params, row) -> scalar`.
         data: A tuple or dict of columns.
         utility: What a person gains by showing those features, such as the classifier's score.
-        sensitivity: ε, or one for each feature; 0 for a feature that cannot be changed. A series is matched
-            with the columns of a frame of features.
+        sensitivity: ε, or one for each feature; 0 for a feature that cannot be changed. A series is matched with the
+            columns of a frame of features.
         column: Where the features are in `data`.
-        iterations: Of x′ ← x + ε∇utility(x′), which converges if ε times the utility's curvature is below 1.
-            One is exact for a linear utility.
+        iterations: Of x′ ← x + ε∇utility(x′), which converges if ε times the utility's curvature is below 1. One is
+            exact for a linear utility.
+
+    Returns:
+        A problem.
+
+    >>> import jax, jax.numpy as jnp, regrew as rg
+    >>> data = jnp.array([[0.5, 1.0], [-1.0, 0.0]]), jnp.array([1.0, -1.0])
+    >>> loss = lambda w, row: jax.nn.softplus(-row[1] * (w @ row[0]))
+    >>> problem = rg.performative.strategic(loss, data, lambda w, x: w @ x, sensitivity=[0.5, 0.0])
     """
     (data,) = aligned(data=data)
     if labels.is_pandas(sensitivity):
@@ -79,7 +97,22 @@ def location_scale(
     *,
     column: Any = 0,
 ) -> Problem:
-    """Each row's `column`, x, becomes location(θ) + scale(θ)·x, entry by entry."""
+    """Each row's `column`, x, becomes location(θ) + scale(θ)·x, entry by entry.
+
+    Args:
+        loss: `(params, row) -> scalar`.
+        data: A tuple or dict of columns.
+        location: `(params) ->` the shift, or None for 0.
+        scale: `(params) ->` the factor, or None for 1.
+        column: The key or the position of the column that moves.
+
+    Returns:
+        A problem.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> demand = (jnp.array([9.0, 10.0, 11.0]),)
+    >>> problem = rg.performative.location_scale(lambda price, row: -price * row[0], demand, lambda price: -2 * price)
+    """
 
     def shift(params: Params, x: Array) -> Array:
         x = x if scale is None else checks.floating(scale(params), "the result of scale") * x
@@ -92,6 +125,20 @@ def reweighted(loss: Loss, data: Any, groups: Any, log_weights: Callable[[Params
     """Groups come and go: a row of group g is drawn with probability proportional to exp(log_weights(θ)[g]).
 
     `groups` numbers each row's group from 0. This shift has a log-probability, so every estimator applies.
+
+    Args:
+        loss: `(params, row) -> scalar`.
+        data: A tuple or dict of columns.
+        groups: Each row's group, counted from 0.
+        log_weights: `(params) ->` one number for each group.
+
+    Returns:
+        A problem.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> tastes = jnp.array([-1.0, 1.0])  # people leave when the product is far from their taste
+    >>> staying = lambda t: -((t - tastes) ** 2)
+    >>> problem = rg.performative.reweighted(lambda t, row: (t - row[0]) ** 2, (tastes,), [0, 1], staying)
     """
     data, groups = aligned(data=data, groups=groups)
     rows, groups = Rows.of(data), np.asarray(as_column("groups", groups))

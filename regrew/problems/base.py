@@ -1,5 +1,7 @@
 """What estimators ask of any kind of problem, and the one way to wrap a problem in another."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
 from collections.abc import Callable
@@ -29,6 +31,18 @@ class Samples(NamedTuple):
 
     A problem that knows better than the rewards' mean and spread, as a log does, repeats in each row of `estimate` the
     value and the standard error that `evaluate` should report.
+
+    Attributes:
+        x: The samples.
+        log_prob: Their log-probabilities, or None.
+        reward: Their rewards.
+        cost: Their costs, or None.
+        undiscounted: For discounted episodes, the plain sums of their rewards.
+        estimate: See above, or None.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> rg.extend.Samples(x=jnp.array([0, 1]), log_prob=None, reward=jnp.array([0.0, 2.0])).reward
+    Array([0., 2.], dtype=float32)
     """
 
     x: Tree
@@ -40,7 +54,14 @@ class Samples(NamedTuple):
 
 
 class PerLane(NamedTuple):
-    """Marks the part of a problem's memory that has one row for each lane, and is split with them."""
+    """Marks the part of a problem's memory that has one row for each lane, and is split with them.
+
+    Attributes:
+        rows: A tree whose leaves have the lanes as their first axis.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> memory = {"visits": rg.extend.PerLane(jnp.zeros(rg.extend.Lanes(4).local)), "draws": 0}
+    """
 
     rows: Tree
 
@@ -73,6 +94,11 @@ class Traits:
         rooms: Lengths of a batch to try in turn, where episodes may end long before their time limit.
         tokens: For a language model, the most tokens of an answer; else None.
         learning_rate: A first rate for Adam that suits the parameters, if the problem knows one.
+
+    >>> import regrew as rg
+    >>> traits = rg.episodes("CartPole-v1").traits
+    >>> traits.steps, traits.recurrent
+    (500, False)
     """
 
     score_term: bool = True
@@ -101,7 +127,14 @@ class Traits:
 
 
 class BaseProblem(Part):
-    """A way to draw batches, and a surrogate of J on them. A subclass is an immutable pytree of its fields."""
+    """A way to draw batches, and a surrogate of J on them. A subclass is an immutable pytree of its fields.
+
+    A subclass writes `samples`, `draw` and `surrogate`; CONTRIBUTING.md has a whole one.
+
+    >>> import regrew as rg
+    >>> isinstance(rg.episodes("CartPole-v1"), rg.extend.BaseProblem)
+    True
+    """
 
     @property
     def traits(self) -> Traits:
@@ -149,13 +182,25 @@ class BaseProblem(Part):
             raise ValueError(_OPTIONS.get(name, f"{type(self).__name__} has no option {name!r}"))
         return dataclasses.replace(self, **options)
 
-    def wrap(self, wrapper: Callable[["BaseProblem"], "BaseProblem"]) -> "BaseProblem":
+    def wrap(self, wrapper: Callable[[BaseProblem], BaseProblem]) -> BaseProblem:
         """Returns `wrapper(self)`, beneath any wrappers that must stay outside."""
         return wrapper(self)
 
 
 class Wrapper(BaseProblem):
-    """A problem that is another one, but for what a subclass overrides. Apply it with `problem.wrap`."""
+    """A problem that is another one, but for what a subclass overrides. Apply it with `problem.wrap`.
+
+    Args:
+        problem: The problem inside.
+
+    >>> import dataclasses, regrew as rg
+    >>> class Unshardable(rg.extend.Wrapper):
+    ...     @property
+    ...     def traits(self):
+    ...         return dataclasses.replace(self.problem.traits, shardable=False)
+    >>> rg.episodes("CartPole-v1").wrap(Unshardable).traits.shardable
+    False
+    """
 
     problem: BaseProblem
     stays_outside: ClassVar[bool] = False
@@ -214,6 +259,13 @@ def lanes_of(problem: Any, size: Any, name: str = "batch_size", *, score_term_fo
         size: What the user gave as the batch's size.
         name: That argument's name, for errors.
         score_term_for: The caller's name, if it needs the problem's log-probability.
+
+    Returns:
+        The `Lanes`.
+
+    >>> import regrew as rg
+    >>> rg.extend.lanes_of(rg.episodes("CartPole-v1"), 16).size
+    16
     """
     if not traits_of(problem).score_term and score_term_for:
         raise ValueError(
@@ -237,6 +289,20 @@ def as_cost(value: Any) -> Array:
 
 
 def draw_report(reward: Array, cost: Array | None, samples: Any, env_steps: Any = 0) -> Report:
-    """Returns the report of one draw, from its mean reward, its mean cost or None, and what it counts."""
+    """Makes the report of one draw.
+
+    Args:
+        reward: The batch's mean reward.
+        cost: Its mean cost, or None.
+        samples: The samples that it counts.
+        env_steps: The environment steps that it took.
+
+    Returns:
+        A `Report`.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> float(rg.extend.draw_report(jnp.array(1.5), None, 16).metrics["reward"])
+    1.5
+    """
     metrics = {"reward": reward} if cost is None else {"reward": reward, "cost": cost}
     return Report(metrics, {"samples": Count.of(samples), "env_steps": Count.of(env_steps)})

@@ -1,5 +1,7 @@
 """The problem of maximizing a function that can only be called, over a Gaussian search distribution."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,7 +32,7 @@ class Gaussian(NamedTuple):
     factor: Array | None
 
     @staticmethod
-    def of(params: Params, variables: Variables) -> "Gaussian":
+    def of(params: Params, variables: Variables) -> Gaussian:
         if not isinstance(params, PolicyParams):
             raise TypeError("the parameters of a black box are a search distribution; start from problem.init(key)")
         mean, log_std = variables.vector(params.weights), variables.vector(params.log_std)

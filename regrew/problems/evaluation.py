@@ -1,5 +1,7 @@
 """Looking at a problem: its samples, its expected reward, and that reward as a function to differentiate."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,9 +29,22 @@ class Evaluation(NamedTuple):
 
 
 def draw(problem: base.BaseProblem, params: Params, key: Key, samples: int) -> base.Samples:
-    """Returns `samples` draws: `.x` (samples or trajectories), `.log_prob`, `.reward` and `.cost`.
+    """Draws samples, to look at. `score_function` with the same key and batch size sees these very ones.
 
-    `score_function` with the same key and batch size sees these very samples.
+    Args:
+        problem: Any problem.
+        params: The parameters θ.
+        key: A PRNG key.
+        samples: How many to draw.
+
+    Returns:
+        A record of `.x` (the samples or trajectories), `.log_prob`, `.reward` and `.cost`, each with a row for each
+        sample.
+
+    >>> import jax, regrew as rg
+    >>> problem, key = rg.episodes("CartPole-v1", horizon=5), jax.random.key(0)
+    >>> rg.draw(problem, problem.init(key), key, 2).reward
+    Array([5., 5.], dtype=float32)
     """
     lanes = base.lanes_of(problem, samples, "samples")
     return programs.call(problem.samples, as_params(params), checks.key(key), lanes, owner=problem)
@@ -81,6 +96,13 @@ def evaluate(problem: base.BaseProblem, params: Params, key: Key, samples: int, 
 
 def expectation(problem: base.BaseProblem, batch_size: int) -> Callable[[Params, Key], Array]:
     """Returns f(params, key), an estimate of J whose derivatives of every order are unbiased for J's.
+
+    Args:
+        problem: Any problem.
+        batch_size: The samples of each estimate.
+
+    Returns:
+        The function f, which `jax.grad` and `jax.hessian` take.
 
     >>> import jax, regrew as rg
     >>> problem = rg.Problem(

@@ -1,5 +1,7 @@
 """Scores written in plain Python."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from operator import itemgetter
@@ -85,6 +87,12 @@ def host(fn: Callable[..., Any]) -> HostScore:
     It is called once for each batch, with all the samples as NumPy arrays (in a conditional problem, with
     their rows too), and returns one number for each. No sample is scored twice, but for a black box's best point.
     A pandas series is matched by its labels, which are the samples' places in the batch.
+
+    Args:
+        fn: `(samples) -> scores`, or `(samples, rows) -> scores`.
+
+    Returns:
+        What to pass as a `score` or a `cost`.
 
     >>> import jax, regrew as rg
     >>> problem = rg.Problem(

@@ -1,5 +1,7 @@
 """The samples of one batch, on one device or split over several."""
 
+from __future__ import annotations
+
 import dataclasses
 
 import jax
@@ -15,6 +17,20 @@ class Lanes(Part):
 
     Split over `devices` along the mesh axes `axis`, each device holds `local` lanes, and the spare ones repeat a
     sample and count for nothing. A minibatch holds the samples whose index is `part` modulo `parts`.
+
+    A lane is one such place: it holds one sample, or one copy of an environment.
+
+    Args:
+        size: The samples of the whole batch.
+        devices: How many devices share them.
+        axis: The names of the mesh's axes, or None.
+        parts: The number of minibatches.
+        part: Which of them this is, or None.
+
+    >>> import jax, jax.numpy as jnp, regrew as rg
+    >>> lanes = rg.extend.Lanes(4)
+    >>> lanes.keys(jax.random.key(0)).shape, float(lanes.mean(jnp.arange(4.0)))
+    ((4,), 1.5)
     """
 
     size: int = static()
@@ -44,7 +60,7 @@ class Lanes(Part):
         """Returns each lane's own key."""
         return jax.vmap(jax.random.fold_in, (None, 0))(key, self.index())
 
-    def sliced(self, part: Array, parts: int) -> "Lanes":
+    def sliced(self, part: Array, parts: int) -> Lanes:
         if parts > self.size:
             raise ValueError(f"minibatches must be at most the batch's size, {self.size}; got {parts}")
         return dataclasses.replace(self, parts=parts, part=jnp.asarray(part))

@@ -1,5 +1,7 @@
 """Problems given by a sampler and its log-probability, alone or for each row of a data set."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -214,6 +216,29 @@ def conditional(
 
     Each function takes one row as its last argument, and a batch size counts rows. With several samples for
     each input, a sample's baseline is the mean of the others of its row, which removes the rows' differences.
+
+    Args:
+        data: An array, a frame, or a tuple or dict of columns with one entry for each row.
+        sample: `(params, key, row) -> x`.
+        log_prob: `(params, x, row) -> log π_θ(x | row)`, or None if it is unknown.
+        reward: `(params, x, row) -> R`, where R depends on θ.
+        samples_per_input: The samples drawn for each row.
+        score: `(x, row) -> R`, in place of `reward`. It may be an `rg.host`.
+        cost: A function with the arguments of the reward, for `limit=` to bound. It gives a number or a vector.
+        metrics: Another, which gives a dict of numbers whose means go in the history.
+
+    Returns:
+        A problem.
+
+    >>> import jax, regrew as rg
+    >>> problem = rg.conditional(
+    ...     [1.0, 3.0],
+    ...     lambda slope, key, row: slope * row + jax.random.normal(key),
+    ...     lambda slope, x, row: -((x - slope * row) ** 2) / 2,
+    ...     score=lambda x, row: -((x - 2 * row) ** 2),
+    ...     samples_per_input=8,
+    ... )
+    >>> method = rg.auto(problem)
     """
     problem = Problem(sample, log_prob, reward, score=score, cost=cost, metrics=metrics)
     return problem.replace(data=Rows.of(data), samples_per_input=checks.count("samples_per_input", samples_per_input))

@@ -1,5 +1,7 @@
 """A problem whose batches are split over devices."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -91,6 +93,17 @@ def shard(problem: base.BaseProblem, mesh: Mesh) -> Sharded:
 
     For one key the samples are those of one device, whether or not the batch divides evenly. Each device sees all
     the parameters and data, and the devices exchange only sums (and the outcomes, to find a quantile).
+
+    Args:
+        problem: Any problem.
+        mesh: A `jax.sharding.Mesh`.
+
+    Returns:
+        A problem.
+
+    >>> import jax, regrew as rg
+    >>> mesh = jax.sharding.Mesh(jax.devices(), ["batch"])
+    >>> method = rg.auto(rg.shard(rg.episodes("CartPole-v1"), mesh))
     """
     if base.traits_of(problem).sharded:
         raise ValueError("this problem is sharded already; shard its .problem to use another mesh")

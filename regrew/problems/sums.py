@@ -1,5 +1,7 @@
 """Problems whose samples are the rows of a data set: finite sums, and feedback logged under another policy."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -46,6 +48,15 @@ def finite_sum(
     """Minimize the mean of `loss(params, row)` over the rows of `data`: R = −loss.
 
     A batch holds distinct rows, and at most all of them, which gives the exact gradient.
+
+    Args:
+        loss: `(params, row) -> scalar`.
+        data: An array, a frame, or a tuple or dict of columns with one entry for each row.
+        cost: `(params, row) ->` a number or a vector, for `limit=` to bound.
+        metrics: Another, which gives a dict of numbers whose means go in the history.
+
+    Returns:
+        A problem.
 
     >>> import jax, regrew as rg
     >>> problem = rg.finite_sum(lambda centre, row: (centre - row) ** 2, [1, 2, 6])

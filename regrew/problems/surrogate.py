@@ -9,6 +9,8 @@ the change in reward t since it was drawn,
 The sum telescopes to Σ_t w_t r_t(θ) less terms of mean zero, so Ĵ is unbiased, as are its derivatives.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from typing import Any, NamedTuple
@@ -26,10 +28,14 @@ class Weighting:
 
     Attributes:
         fresh: θ is the drawing point and one derivative is wanted, so no ratio need be computed.
-        local: Weigh a decision by its own ratio alone: the same gradient at the drawing point, and less
-            variance but some bias away from it.
+        local: Weigh a decision by its own ratio alone: the same gradient at the drawing point, and less variance but
+            some bias away from it.
         clip: Give no credit for moving a ratio further than this from 1, as PPO does.
         prices: What each cost is charged, so that the clip acts on the reward less the charges.
+
+    >>> import regrew as rg
+    >>> rg.extend.Weighting(local=True, clip=0.2).clip  # as PPO weighs
+    0.2
     """
 
     fresh: bool = False
@@ -43,7 +49,18 @@ FRESH = Weighting(fresh=True)
 
 
 class Terms(NamedTuple):
-    """The surrogate, lane by lane. Summing `values` or `divergence` over lanes gives the estimate."""
+    """The surrogate, lane by lane. Summing `values` or `divergence` over lanes gives the estimate.
+
+    Attributes:
+        values: (lanes, 1 + costs): the reward, and then each cost.
+        divergence: (lanes,) the KL divergence from the drawing policy, for each decision.
+        log_weight: (lanes,) the log-ratio of the whole sample; −inf in spare lanes.
+        reward: (lanes,) shares of the mean of R itself, where the surrogate evaluates R anew; or None.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> rg.extend.terms(rg.extend.Lanes(2), jnp.array([[1.0], [3.0]])).values.sum()
+    Array(2., dtype=float32)
+    """
 
     values: Array  # (lanes, 1 + costs): the reward, then each cost
     divergence: Array  # (lanes,) KL from the drawing policy, per decision
@@ -52,7 +69,20 @@ class Terms(NamedTuple):
 
 
 def log_ratio(log_prob: Array, drawn: Any, weighting: Weighting) -> Array:
-    """Returns log π_θ − log π_drawn."""
+    """Returns log π_θ − log π_drawn.
+
+    Args:
+        log_prob: log π_θ of some decisions.
+        drawn: Their log-probabilities when they were drawn.
+        weighting: How to weigh decisions.
+
+    Returns:
+        The difference. If the weighting is `fresh` it is 0, with the derivative of `log_prob`.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> float(rg.extend.log_ratio(jnp.array(-1.0), -1.5, rg.extend.Weighting()))
+    0.5
+    """
     return zero_with_slope(log_prob) if weighting.fresh else log_prob - drawn
 
 
@@ -72,13 +102,21 @@ def weight(log_weight: Array) -> Array:
 
 
 def gain(ratios: Array, advantages: Array, change: Array | None, weighting: Weighting) -> Array:
-    """Returns Ĵ − R, (lanes, channels).
+    """Computes how far the surrogate Ĵ is above the rewards that were drawn. It is 0 at the drawing point.
 
     Args:
         ratios: Log-ratios of the decisions, (time, lanes); 0 after a sample's end.
         advantages: (time, lanes, channels).
         change: Δr, shaped like the advantages, or None where rewards do not depend on θ.
         weighting: How to weigh.
+
+    Returns:
+        Ĵ − R, (lanes, channels).
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> ratios, advantages = jnp.log(jnp.array([[1.5]])), jnp.array([[[2.0]]])
+    >>> rg.extend.gain(ratios, advantages, None, rg.extend.Weighting()).round(3)
+    Array([[1.]], dtype=float32)
     """
     ratios = ratios[..., None]
     if weighting.fresh:
@@ -107,6 +145,14 @@ def terms(lanes: Lanes, values: Array, ratios: Array | None = None, decisions: A
         values: Each lane's surrogate, (lanes, channels).
         ratios: Log-ratios of the decisions, (time, lanes), or None if it weighs none.
         decisions: The mean number of decisions in a lane.
+
+    Returns:
+        The `Terms`.
+
+    >>> import jax.numpy as jnp, regrew as rg
+    >>> rg.extend.terms(rg.extend.Lanes(2), jnp.array([[1.0], [3.0]])).values
+    Array([[0.5],
+           [1.5]], dtype=float32)
     """
     ratios = jnp.zeros((1, len(values))) if ratios is None else ratios
     log_weight = jnp.where(lanes.real(), ratios.sum(0), -jnp.inf)

@@ -1,5 +1,7 @@
 """The arguments of the maps, converted and checked."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +28,19 @@ def finite(name: str, value: Any) -> Tree:
 
 
 def weights(name: str, value: Any) -> Tree:
+    """Checks and converts a regularizer's strength, which must be finite and not negative.
+
+    Args:
+        name: The argument's name, for errors.
+        value: A number, or a tree of numbers or arrays. It may be traced.
+
+    Returns:
+        The converted value.
+
+    >>> import regrew as rg
+    >>> float(rg.extend.weights("strength", 2))
+    2.0
+    """
     return checked(name, value, lambda x: (x >= 0) & np.isfinite(x), "non-negative and finite")
 
 

@@ -1,5 +1,7 @@
 """Projection on the doubly stochastic matrices, by a damped Newton method on the dual."""
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import NamedTuple
@@ -7,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from regrew.core.control import unpacked
 from regrew.core.types import Array
 from regrew.prox import solvers
 from regrew.prox.regularizer import Regularizer, leafwise
@@ -95,7 +98,8 @@ def _net_of_prices(x: Array) -> Array:
     shrunk = jnp.ldexp(jnp.ones((), x.dtype), stages.astype(jnp.int32) * int(math.log2(_GROWTH)))
     net, one = net / shrunk + 1 / len(x), jnp.ones((), x.dtype)
     start = (_Search(net, _excess(net), one, jnp.int32(0)), shrunk, one)
-    search, _, _ = jax.lax.while_loop(lambda carry: (carry[2] > 0) & jnp.isfinite(carry[1]), stage, start)
+    going = unpacked(lambda _, shrunk, growth: (growth > 0) & jnp.isfinite(shrunk))
+    search, _, _ = jax.lax.while_loop(going, stage, start)
     return jnp.where(solvers.largest(search.excess) <= tolerance, search.net, jnp.nan)
 
 
@@ -117,5 +121,14 @@ _DOUBLY_STOCHASTIC = Rule("doubly_stochastic", _project, can_fail=True)
 
 
 def doubly_stochastic() -> Regularizer:
-    """Returns the set of non-negative square matrices whose rows and columns each sum to 1."""
+    """Returns the set of non-negative square matrices whose rows and columns each sum to 1.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.doubly_stochastic().prox([[3.0, 0.0], [0.0, 3.0]]).round(3)
+    Array([[1., 0.],
+           [0., 1.]], dtype=float32)
+    """
     return leafwise(_DOUBLY_STOCHASTIC, MATRIX)

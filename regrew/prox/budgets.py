@@ -1,5 +1,7 @@
 """Boxes cut by one linear constraint. The projection is clip(x − τw) for the τ that spends the budget."""
 
+from __future__ import annotations
+
 import functools
 from typing import NamedTuple
 
@@ -7,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import devices
+from regrew.core.control import unpacked
 from regrew.core.types import Array, Scalar, Tree
 from regrew.prox import arguments, solvers
 from regrew.prox.entrywise import clip
@@ -77,7 +80,7 @@ def _unclipped(x: Array, budget: _Budget, settled: Array) -> Array:
         return x - level * budget.weights, jnp.abs(level) > 0, count + 1
 
     x, moving, _ = jax.lax.while_loop(
-        lambda carry: carry[1].any() & (carry[2] < _ROUNDS), advance, (x, ~settled, jnp.int32(0))
+        unpacked(lambda _, moving, count: moving.any() & (count < _ROUNDS)), advance, (x, ~settled, jnp.int32(0))
     )
     return jnp.where(moving, jnp.nan, x)
 
@@ -105,6 +108,21 @@ def box_budget(
     """Returns the set low ≤ θ ≤ high, Σ wᵢθᵢ = total, over the whole tree or along an axis of each leaf.
 
     With `at_most`, the sum may fall short of the total.
+
+    Args:
+        low: The lower bound: a number, or a tree of numbers or arrays like the parameters.
+        high: The upper bound, likewise.
+        total: The budget.
+        weights: w, positive: a number, or a tree like the parameters.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+        at_most: Whether the weighted sum may be less than `total`.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.box_budget(0, 1, total=1.5).prox([2.0, 0.5, 0.5])
+    Array([1.  , 0.25, 0.25], dtype=float32)
     """
     low, high = arguments.bounds(low, high)
     entries = {"low": low, "high": high, "weights": arguments.finite("weights", weights)}
@@ -113,7 +131,20 @@ def box_budget(
 
 
 def capped_simplex(cap: Tree, axis: Axis = -1, total: Scalar = 1.0) -> Regularizer:
-    """Returns the set 0 ≤ θ ≤ cap, Σθ = total, along an axis of each leaf; with None, over the whole tree."""
+    """Returns the set 0 ≤ θ ≤ cap, Σθ = total, along an axis of each leaf; with None, over the whole tree.
+
+    Args:
+        cap: The largest value of an entry: a number, or a tree like the parameters.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+        total: What the entries sum to.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> [round(x, 3) for x in rg.prox.capped_simplex(0.5).prox([2.0, 0.0, 0.0]).tolist()]
+    [0.5, 0.25, 0.25]
+    """
     cap = arguments.checked("cap", cap, lambda x: x >= 0, "non-negative")
     entries = {"low": 0.0, "high": cap, "weights": 1.0}
     return rowwise(_CAPPED_SIMPLEX, axis, entries, {"at_most": False}, total=arguments.number("total", total))

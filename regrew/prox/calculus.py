@@ -1,5 +1,7 @@
 """New regularizers: from another one, or from a user's two functions."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from typing import Literal
@@ -10,6 +12,7 @@ import optax
 
 from regrew.core import checks
 from regrew.core.checks import precise
+from regrew.core.control import unpacked
 from regrew.core.types import Array, Scalar
 from regrew.prox import arguments, solvers
 from regrew.prox.leaves import Leaves, each, same_step
@@ -68,7 +71,7 @@ class _Conjugate(_OfSum):
             return new, 4 * step, solvers.largest(optax.tree.sub(new, point)) > tolerance * size
 
         start = (each(jnp.zeros_like, fixed), jnp.float32(1), jnp.array(True))
-        point, _, moving = jax.lax.while_loop(lambda carry: carry[2] & (carry[1] < 1e18), advance, start)
+        point, _, moving = jax.lax.while_loop(unpacked(lambda _, step, moving: moving & (step < 1e18)), advance, start)
         return jnp.where(moving, jnp.inf, optax.tree.vdot(slope, point) - self.value_at_prox(point))
 
 
@@ -98,12 +101,35 @@ def _of(name: str, regularizer: Regularizer, make: Callable[[tuple[Term, ...]], 
 
 
 def conjugate(regularizer: Regularizer) -> Regularizer:
-    """Returns G*(θ) = sup_u ⟨θ, u⟩ − G(u), for a convex G. Of a set, that is its support function."""
+    """Returns G*(θ) = sup_u ⟨θ, u⟩ − G(u), for a convex G. Of a set, that is its support function.
+
+    Args:
+        regularizer: A convex G.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.conjugate(rg.prox.l1(1.0)).prox([3.0, 0.5])  # the set |θᵢ| ≤ 1
+    Array([1. , 0.5], dtype=float32)
+    """
     return _of("conjugate", regularizer, _Conjugate)
 
 
 def moreau_envelope(regularizer: Regularizer, smoothing: Scalar) -> Regularizer:
-    """Returns min_u G(u) + ‖u − θ‖²/(2·smoothing), a smooth G with the same minimizers, for a convex G."""
+    """Returns min_u G(u) + ‖u − θ‖²/(2·smoothing), a smooth G with the same minimizers, for a convex G.
+
+    Args:
+        regularizer: A convex G.
+        smoothing: Positive. The larger it is, the smoother the result.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.moreau_envelope(rg.prox.l1(1.0), 1.0).value([0.5, 3.0])  # Huber's function
+    Array(2.625, dtype=float32)
+    """
     smoothing = arguments.single("smoothing", arguments.positive("smoothing", smoothing))
     return _of("moreau_envelope", regularizer, lambda terms: _Envelope(terms, smoothing))
 
@@ -120,9 +146,17 @@ def custom(
     Args:
         value: Gives a scalar, or an array whose entries are summed.
         prox: Gives argmin_u value(u) + ‖u − x‖² / (2·step).
-        acts_on: With "leaf", x is each leaf in turn; with "tree", all leaves as one vector. "entry" is "leaf"
-            for functions that act entry by entry, and whose step may then be an array.
+        acts_on: With "leaf", x is each leaf in turn; with "tree", all leaves as one vector. "entry" is "leaf" for
+            functions that act entry by entry, and whose step may then be an array.
         convex: Whether the function is convex.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> ridge = rg.prox.custom(lambda x: x**2 / 2, lambda x, step: x / (1 + step), acts_on="entry")
+    >>> ridge.prox([2.0, 4.0], 1.0)
+    Array([1., 2.], dtype=float32)
     """
     checks.one_of("acts_on", acts_on, ("entry", "leaf", "tree"))
     if not (callable(value) and callable(prox)):

@@ -3,6 +3,8 @@
 Every argument is a number, an array that broadcasts to each leaf, or a tree like the parameters.
 """
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import xlogy
@@ -38,6 +40,12 @@ _L1 = Rule(
 def l1(strength: Tree) -> Regularizer:
     """Returns Σ λᵢ|θᵢ|, which sets small entries to exactly zero.
 
+    Args:
+        strength: λ, at least 0: a number, or a tree of numbers or arrays like the parameters.
+
+    Returns:
+        A `Regularizer`.
+
     >>> l1(0.5).prox([2.0, -0.2], step=1.0)
     Array([1.5, 0. ], dtype=float32)
     """
@@ -53,12 +61,35 @@ _SQUARED_L2 = Rule(
 
 
 def squared_l2(strength: Tree) -> Regularizer:
-    """Returns ½ Σ λᵢθᵢ², the ridge penalty."""
+    """Returns ½ Σ λᵢθᵢ², the ridge penalty.
+
+    Args:
+        strength: λ, at least 0: a number, or a tree of numbers or arrays like the parameters.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.squared_l2(1.0).prox([2.0, 4.0], 1.0)
+    Array([1., 2.], dtype=float32)
+    """
     return entrywise(_SQUARED_L2, strength=arguments.weights("strength", strength))
 
 
 def elastic_net(l1_strength: Tree, l2_strength: Tree) -> Regularizer:
-    """Returns λ₁‖θ‖₁ + ½λ₂‖θ‖²."""
+    """Returns λ₁‖θ‖₁ + ½λ₂‖θ‖².
+
+    Args:
+        l1_strength: λ₁, as for `l1`.
+        l2_strength: λ₂, as for `squared_l2`.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.elastic_net(1.0, 1.0).prox([3.0, 0.5], 1.0)
+    Array([1., 0.], dtype=float32)
+    """
     return l1(arguments.weights("l1_strength", l1_strength)) + squared_l2(arguments.weights("l2_strength", l2_strength))
 
 
@@ -71,7 +102,18 @@ _LINEAR = Rule(
 
 
 def linear(coefficients: Tree) -> Regularizer:
-    """Returns Σ cᵢθᵢ."""
+    """Returns Σ cᵢθᵢ.
+
+    Args:
+        coefficients: c: a number, or a tree like the parameters.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.linear([1.0, -2.0]).prox([0.0, 0.0], 1.0)
+    Array([-1.,  2.], dtype=float32)
+    """
     return entrywise(_LINEAR, coefficients=arguments.finite("coefficients", coefficients))
 
 
@@ -89,7 +131,19 @@ _HUBER = Rule("huber", _huber_prox, _huber_value)
 
 
 def huber(strength: Tree, delta: Tree = 1.0) -> Regularizer:
-    """Returns λ Σ h(θᵢ), where h(x) is x²/2 up to |x| = δ and δ(|x| − δ/2) beyond."""
+    """Returns λ Σ h(θᵢ), where h(x) is x²/2 up to |x| = δ and δ(|x| − δ/2) beyond.
+
+    Args:
+        strength: λ, at least 0: a number, or a tree of numbers or arrays like the parameters.
+        delta: δ, where the square gives way to a line.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.huber(1.0).prox([1.0, 5.0], 1.0)
+    Array([0.5, 4. ], dtype=float32)
+    """
     strength, delta = arguments.weights("strength", strength), arguments.positive("delta", delta)
     return entrywise(_HUBER, strength=strength, delta=delta)
 
@@ -102,7 +156,19 @@ _HINGE = Rule(
 
 
 def hinge(strength: Tree, margin: Tree = 1.0) -> Regularizer:
-    """Returns λ Σ max(0, margin − θᵢ)."""
+    """Returns λ Σ max(0, margin − θᵢ).
+
+    Args:
+        strength: λ, at least 0: a number, or a tree of numbers or arrays like the parameters.
+        margin: Below this an entry is charged.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.hinge(0.5).prox([0.0, 2.0], 1.0)
+    Array([0.5, 2. ], dtype=float32)
+    """
     strength, margin = arguments.weights("strength", strength), arguments.finite("margin", margin)
     return entrywise(_HINGE, strength=strength, margin=margin)
 
@@ -140,7 +206,18 @@ _ENTROPY = Rule(
 
 
 def negative_entropy(strength: Tree) -> Regularizer:
-    """Returns λ Σ θᵢ log θᵢ, on θ ≥ 0."""
+    """Returns λ Σ θᵢ log θᵢ, on θ ≥ 0.
+
+    Args:
+        strength: λ, at least 0: a number, or a tree of numbers or arrays like the parameters.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.negative_entropy(1.0).prox([2.0], 1.0).round(3)
+    Array([1.], dtype=float32)
+    """
     return entrywise(_ENTROPY, strength=arguments.weights("strength", strength))
 
 
@@ -160,7 +237,18 @@ _BARRIER = Rule(
 
 
 def log_barrier(strength: Tree) -> Regularizer:
-    """Returns −λ Σ log θᵢ, on θ > 0."""
+    """Returns −λ Σ log θᵢ, on θ > 0.
+
+    Args:
+        strength: λ: a number, or a tree like the parameters.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.log_barrier(4.0).prox([0.0, 3.0], 1.0)
+    Array([2., 4.], dtype=float32)
+    """
     return entrywise(_BARRIER, strength=arguments.weights("strength", strength))
 
 
@@ -174,17 +262,48 @@ _NON_NEGATIVE = Rule("non_negative", positive_part, clip=positive_part, slopes=_
 
 
 def box(low: Tree, high: Tree) -> Regularizer:
-    """Returns the set low ≤ θ ≤ high. A bound may be infinite, or None."""
+    """Returns the set low ≤ θ ≤ high. A bound may be infinite, or None.
+
+    Args:
+        low: The lower bound: a number, or a tree of numbers or arrays like the parameters.
+        high: The upper bound, likewise.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.box(0, 1).prox([-2.0, 0.5, 3.0])
+    Array([0. , 0.5, 1. ], dtype=float32)
+    """
     low, high = arguments.bounds(low, high)
     return entrywise(_BOX, low=low, high=high)
 
 
 def non_negative() -> Regularizer:
-    """Returns the set θ ≥ 0."""
+    """Returns the set θ ≥ 0.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.non_negative().prox([-1.0, 2.0])
+    Array([0., 2.], dtype=float32)
+    """
     return entrywise(_NON_NEGATIVE)
 
 
 def linf_ball(radius: Tree) -> Regularizer:
-    """Returns the set |θᵢ| ≤ radius."""
+    """Returns the set |θᵢ| ≤ radius.
+
+    Args:
+        radius: At least 0: a number, or a tree like the parameters.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.linf_ball(1.0).prox([3.0, -0.5])
+    Array([ 1. , -0.5], dtype=float32)
+    """
     radius = arguments.checked("radius", radius, lambda x: x >= 0, "non-negative")
     return entrywise(_BOX, low=jax.tree.map(lambda leaf: -leaf, radius), high=radius)

@@ -3,6 +3,8 @@
 A matrix's columns follow the entries of a row, or those of all leaves in the order of `jax.tree.leaves`.
 """
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 
@@ -43,12 +45,38 @@ def _plane(rule: Rule, normal: Tree, offset: Scalar, axis: Axis) -> Regularizer:
 
 
 def hyperplane(normal: Tree, offset: Scalar, axis: Axis = None) -> Regularizer:
-    """Returns the set ⟨normal, θ⟩ = offset, over the whole tree or along an axis of each leaf."""
+    """Returns the set ⟨normal, θ⟩ = offset, over the whole tree or along an axis of each leaf.
+
+    Args:
+        normal: A tree like the parameters, or a vector as long as the axis.
+        offset: A number.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.hyperplane([1.0, 1.0], 1.0).prox([1.0, 1.0])
+    Array([0.5, 0.5], dtype=float32)
+    """
     return _plane(_HYPERPLANE, normal, offset, axis)
 
 
 def halfspace(normal: Tree, offset: Scalar, axis: Axis = None) -> Regularizer:
-    """Returns the set ⟨normal, θ⟩ ≤ offset, over the whole tree or along an axis of each leaf."""
+    """Returns the set ⟨normal, θ⟩ ≤ offset, over the whole tree or along an axis of each leaf.
+
+    Args:
+        normal: A tree like the parameters, or a vector as long as the axis.
+        offset: A number.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.halfspace([1.0, 0.0], 1.0).prox([3.0, 2.0])
+    Array([1., 2.], dtype=float32)
+    """
     return _plane(_HALFSPACE, normal, offset, axis)
 
 
@@ -80,7 +108,20 @@ _AFFINE = Rule("affine", _project_affine)
 
 
 def affine(matrix: Any, target: Any, axis: Axis = None) -> Regularizer:
-    """Returns the set Aθ = target, over the whole tree or along an axis. Rows of A may be redundant."""
+    """Returns the set Aθ = target, over the whole tree or along an axis. Rows of A may be redundant.
+
+    Args:
+        matrix: A, with a column for each entry.
+        target: One number for each row of A.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> [round(x, 3) for x in rg.prox.affine([[1, 1]], [2]).prox([3.0, 2.0]).tolist()]
+    [1.5, 0.5]
+    """
     matrix, target = system(matrix, "target", arguments.finite("target", target))
     if checks.is_traced((matrix, target)):
         return rowwise(_AFFINE, axis, matrix=matrix, target=target, inverse=jnp.linalg.pinv(matrix))
@@ -112,7 +153,20 @@ _QUADRATIC = Rule("quadratic", _quadratic_prox, _quadratic_value)
 
 
 def quadratic(matrix: Any, vector: Any = None, axis: Axis = None) -> Regularizer:
-    """Returns ½θᵀQθ + cᵀθ for a positive semidefinite Q, over the whole tree or along an axis."""
+    """Returns ½θᵀQθ + cᵀθ for a positive semidefinite Q, over the whole tree or along an axis.
+
+    Args:
+        matrix: Q, with a row and a column for each entry.
+        vector: c, or None for zeros.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.quadratic([[1, 0], [0, 3]]).prox([2.0, 2.0], 1.0).round(3)
+    Array([1. , 0.5], dtype=float32)
+    """
     vector = np.zeros(np.shape(matrix)[:1]) if vector is None else arguments.finite("vector", vector)
     matrix, vector = system(matrix, "vector", vector)
     if matrix.shape[0] != matrix.shape[1]:

@@ -1,5 +1,7 @@
 """Sparsity without shrinkage. None of these is convex; each prox is a global minimizer, for every step."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax
@@ -24,7 +26,18 @@ _L0 = Rule(
 
 
 def l0(strength: Tree) -> Regularizer:
-    """Returns λ times the number of non-zero entries."""
+    """Returns λ times the number of non-zero entries.
+
+    Args:
+        strength: λ, at least 0: a number, or a tree of numbers or arrays like the parameters.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.l0(0.5).prox([2.0, 0.9], 1.0)
+    Array([2., 0.], dtype=float32)
+    """
     return entrywise(_L0, strength=arguments.weights("strength", strength))
 
 
@@ -44,7 +57,19 @@ _MCP = Rule("mcp", _mcp_prox, _mcp_value, convex=False)
 
 
 def mcp(strength: Tree, gamma: Tree = 3.0) -> Regularizer:
-    """Returns the minimax concave penalty: λ|x| − x²/(2γ) up to |x| = γλ, and constant beyond."""
+    """Returns the minimax concave penalty: λ|x| − x²/(2γ) up to |x| = γλ, and constant beyond.
+
+    Args:
+        strength: λ, at least 0: a number, or a tree of numbers or arrays like the parameters.
+        gamma: γ. The larger it is, the more the penalty is like `l1`.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.mcp(1.0).prox([0.5, 2.0, 4.0], 1.0)
+    Array([0. , 1.5, 4. ], dtype=float32)
+    """
     strength, gamma = arguments.weights("strength", strength), arguments.positive("gamma", gamma)
     return entrywise(_MCP, strength=strength, gamma=gamma)
 
@@ -69,7 +94,19 @@ _SCAD = Rule("scad", _scad_prox, _scad_value, convex=False)
 
 
 def scad(strength: Tree, a: Tree = 3.7) -> Regularizer:
-    """Returns the penalty whose slope is λ up to |x| = λ, and falls evenly to 0 at |x| = aλ."""
+    """Returns the penalty whose slope is λ up to |x| = λ, and falls evenly to 0 at |x| = aλ.
+
+    Args:
+        strength: λ, at least 0: a number, or a tree of numbers or arrays like the parameters.
+        a: The multiple of λ beyond which the penalty is flat.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.scad(1.0).prox([0.5, 1.5, 5.0], 1.0)
+    Array([0. , 0.5, 5. ], dtype=float32)
+    """
     a = arguments.checked("a", a, lambda x: (x > 1) & (x < float("inf")), "above 1 and finite")
     return entrywise(_SCAD, strength=arguments.weights("strength", strength), a=a)
 
@@ -132,5 +169,16 @@ def top_k(k: int, axis: Axis = None) -> Regularizer:
     """Returns the set with at most k non-zero entries, in the whole tree or along an axis of each leaf.
 
     Of equally large entries, the earlier are kept.
+
+    Args:
+        k: The most entries that are not zero.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.top_k(1).prox([1.0, -3.0, 2.0])
+    Array([ 0., -3.,  0.], dtype=float32)
     """
     return rowwise(_TOP_K, axis, options={"k": checks.count("k", k, least=0)})

@@ -1,5 +1,7 @@
 """Maps built on the Euclidean norm: of the whole tree, of rows, or of groups."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks, devices
-from regrew.core.control import anywhere, fold
+from regrew.core.control import any_across_vmap, fold, unpacked
 from regrew.core.types import Array, Scalar, Tree
 from regrew.prox import arguments, solvers
 from regrew.prox.entrywise import l1
@@ -50,7 +52,7 @@ class _ById:
         return (self.ids,), self.count
 
     @classmethod
-    def tree_unflatten(cls, count: int, children: tuple[Array]) -> "_ById":
+    def tree_unflatten(cls, count: int, children: tuple[Array]) -> _ById:
         return cls(*children, count)
 
 
@@ -74,7 +76,7 @@ def norm(x: Array, groups: _Groups = _ROWS) -> Array:
         info, squares = jnp.finfo(x.dtype), groups.sum(x * x)
         # One sum finds both troubles: an overflow makes it NaN, and an underflow at least 1.
         lost = ~(jnp.sum(0 * squares + info.tiny / info.eps**2 / squares) < 1)
-        return jax.lax.cond(anywhere(lost), rescaled, lambda: jnp.sqrt(squares))
+        return jax.lax.cond(any_across_vmap(lost), rescaled, lambda: jnp.sqrt(squares))
 
     def formula(size: Array, x: Array, groups: _Groups) -> Array:
         return groups.sum(x * solvers.divide(x, 2 * groups.spread(size)))
@@ -101,11 +103,12 @@ def _shrink_in_metric(x: Array, thresholds: Array, groups: _Groups) -> Array:
 
     def solve(x: Array, thresholds: Array, groups: _Groups) -> Array:
         def advance(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            size = jnp.maximum(carry[0], newton(carry[0], x, thresholds, groups))
-            return size, jnp.any(size > carry[0] * (1 + solvers.tolerance(x.dtype)))
+            before, _ = carry
+            size = jnp.maximum(before, newton(before, x, thresholds, groups))
+            return size, jnp.any(size > before * (1 + solvers.tolerance(x.dtype)))
 
         start = groups.max(jax.nn.relu(jnp.abs(x) - thresholds))
-        return devices.converge(lambda carry: carry[1], advance, (start, jnp.array(True)))[0]
+        return devices.converge(unpacked(lambda _, moving: moving), advance, (start, jnp.array(True)))[0]
 
     size = groups.spread(solvers.implicit(solve, newton, x, thresholds, groups))
     return x * solvers.divide(size, size + thresholds, 1.0)
@@ -137,21 +140,35 @@ _UNSET: Any = object()
 
 
 def l2_norm(strength: Scalar) -> Regularizer:
-    """Returns λ‖θ‖₂, not squared, over the whole tree."""
+    """Returns λ‖θ‖₂, not squared, over the whole tree.
+
+    Args:
+        strength: λ, a number of at least 0.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.l2_norm(2.5).prox([3.0, 4.0], 1.0)
+    Array([1.5, 2. ], dtype=float32)
+    """
     return rowwise(_L2_NORM, None, strength=arguments.number("strength", strength))
 
 
 def group_lasso(strength: Tree, axis: Axis = _UNSET, *, groups: Tree = None) -> Regularizer:
     """Returns Σ λ‖θ_g‖₂ over groups g, which sets whole groups to exactly zero.
 
-    >>> group_lasso(1.0, axis=1).prox([[3.0, 4.0], [0.3, 0.4]])
-    Array([[2.4, 3.2],
-           [0. , 0. ]], dtype=float32)
-
     Args:
         strength: One number, or one for each group: with an axis, of length 1 along it; with ids, a vector.
         axis: The axis, or axes, that a group runs along. With None each leaf is one group.
         groups: In place of an axis, each entry's group, counted from 0. A group may span leaves.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> group_lasso(1.0, axis=1).prox([[3.0, 4.0], [0.3, 0.4]])
+    Array([[2.4, 3.2],
+           [0. , 0. ]], dtype=float32)
     """
     strength = arguments.weights("strength", strength)
     if (axis is _UNSET) == (groups is None):
@@ -173,7 +190,22 @@ def group_lasso(strength: Tree, axis: Axis = _UNSET, *, groups: Tree = None) -> 
 def sparse_group_lasso(
     l1_strength: Tree, group_strength: Tree, axis: Axis = _UNSET, *, groups: Tree = None
 ) -> Regularizer:
-    """Returns λ₁‖θ‖₁ + Σ λ_g‖θ_g‖₂, with groups as in `group_lasso`."""
+    """Returns λ₁‖θ‖₁ + Σ λ_g‖θ_g‖₂, with groups as in `group_lasso`.
+
+    Args:
+        l1_strength: λ₁, as for `l1`.
+        group_strength: λ_g, as for `group_lasso`.
+        axis: As for `group_lasso`.
+        groups: As for `group_lasso`.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.sparse_group_lasso(1.0, 2.5, axis=1).prox([[4.0, 5.0], [1.0, 2.0]], 1.0)
+    Array([[1.5, 2. ],
+           [0. , 0. ]], dtype=float32)
+    """
     return l1(l1_strength) + group_lasso(group_strength, axis, groups=groups)
 
 
@@ -187,7 +219,19 @@ _L2_BALL = Rule("l2_ball", _project_ball)
 
 
 def l2_ball(radius: Scalar, axis: Axis = None) -> Regularizer:
-    """Returns the set ‖θ‖₂ ≤ radius, over the whole tree or along an axis of each leaf."""
+    """Returns the set ‖θ‖₂ ≤ radius, over the whole tree or along an axis of each leaf.
+
+    Args:
+        radius: At least 0.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.l2_ball(2.5).prox([3.0, 4.0])
+    Array([1.5, 2. ], dtype=float32)
+    """
     return rowwise(_L2_BALL, axis, radius=arguments.radius(radius))
 
 
@@ -203,6 +247,17 @@ def sphere(radius: Scalar = 1.0, axis: Axis = None) -> Regularizer:
     """Returns the set ‖θ‖₂ = radius, over the whole tree or along an axis. It is not convex.
 
     The origin goes to the point whose entries are all equal and positive.
+
+    Args:
+        radius: At least 0.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.sphere(10.0).prox([3.0, 4.0])
+    Array([6., 8.], dtype=float32)
     """
     return rowwise(_SPHERE, axis, radius=arguments.number("radius", radius))
 
@@ -218,5 +273,16 @@ _CONE = Rule("second_order_cone", _project_cone)
 
 
 def second_order_cone(axis: Axis = -1) -> Regularizer:
-    """Returns the set ‖θ[:-1]‖₂ ≤ θ[-1], along an axis of each leaf; with None, over the whole tree."""
+    """Returns the set ‖θ[:-1]‖₂ ≤ θ[-1], along an axis of each leaf; with None, over the whole tree.
+
+    Args:
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.second_order_cone().prox([2.0, 0.0])
+    Array([1., 1.], dtype=float32)
+    """
     return rowwise(_CONE, axis)

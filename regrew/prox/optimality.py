@@ -1,5 +1,7 @@
 """How far a point is from stationary."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -19,6 +21,19 @@ def gradient_mapping(regularizer: Regularizer | None, params: Params, gradient: 
     """Returns (prox(θ + η∇J) − θ) / η, which is zero exactly at stationary points of J − G.
 
     `gradient` is ∇J, the direction of ascent. A policy's statistics map to zero.
+
+    Args:
+        regularizer: G, or None.
+        params: The parameters θ.
+        gradient: ∇J at θ.
+        step: η.
+
+    Returns:
+        A tree like the parameters.
+
+    >>> import regrew as rg
+    >>> rg.prox.gradient_mapping(rg.prox.l1(1.0), [0.0, 0.0], [0.5, 3.0], 1.0)
+    Array([0., 2.], dtype=float32)
     """
     step = arguments.single("step", arguments.positive("step", step))
     return _gradient_mapping(or_zero(regularizer), as_params(params), as_params(trained(gradient)), step)
@@ -37,6 +52,18 @@ def subdifferential_distance(regularizer: Regularizer | None, params: Params, lo
 
     It is exact for sums of `l1`, `squared_l2`, `linear` and boxes. Otherwise it is the gradient mapping's
     norm at a short step, which is good to about half the digits of the dtype.
+
+    Args:
+        regularizer: G, or None.
+        params: The parameters θ.
+        loss_gradient: g, which is −∇J.
+
+    Returns:
+        A number, which is 0 exactly at a stationary point.
+
+    >>> import regrew as rg
+    >>> rg.prox.subdifferential_distance(rg.prox.l1(1.0), [0.0, 0.0], [0.5, 3.0])
+    Array(2., dtype=float32)
     """
     return _distance(or_zero(regularizer), as_params(params), as_params(loss_gradient))
 

@@ -1,5 +1,7 @@
 """Projection on any polyhedron, by the dual active-set method of Goldfarb and Idnani."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
@@ -93,7 +95,17 @@ def polyhedron(matrix: Any, limits: Any, equalities: tuple[Any, Any] | None = No
     """Returns the set Aθ ≤ limits, over the whole tree or along an axis of each leaf.
 
     Args:
+        matrix: A, with a column for each entry.
+        limits: One number for each row of A.
         equalities: A matrix C and a target d, to require Cθ = d as well.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.polyhedron([[1, 1]], [2]).prox([2.0, 2.0]).round(3)
+    Array([1., 1.], dtype=float32)
     """
     limits = arguments.checked("limits", limits, lambda x: x > -np.inf, "above −∞, or the set is empty")
     matrix, limits = system(matrix, "limits", limits)

@@ -1,5 +1,7 @@
 """The regularizer G: a sum of terms, each on the leaves that its patterns pick."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +26,10 @@ class Regularizer:
     """A function G of the parameters, with its proximal map. A set is the function that is 0 on it, else ∞.
 
     It is a pytree whose leaves are its strengths and bounds, so it can be an argument of `jit` or `vmap`.
+
+    Attributes:
+        terms: Its summands. Build them with the functions of `rg.prox`, and join them with `+`.
+        patterns: The names of the leaves that it acts on, as `on` sets them.
 
     >>> from regrew import prox
     >>> regularizer = prox.l1(0.5).on("w") + prox.box(0, 1)
@@ -63,7 +69,7 @@ class Regularizer:
             )
         return result
 
-    def on(self, pattern: str) -> "Regularizer":
+    def on(self, pattern: str) -> Regularizer:
         """Returns G on the leaves whose path matches `pattern`, such as "kernel" or "Dense_0/kernel".
 
         The pattern is a regular expression for whole parts of the path; a lone `*` stands for any text.
@@ -71,12 +77,12 @@ class Regularizer:
         leaves.matcher(pattern)
         return Regularizer(self.terms, tuple((*patterns, pattern) for patterns in self.patterns))
 
-    def scale(self, factor: Scalar) -> "Regularizer":
+    def scale(self, factor: Scalar) -> Regularizer:
         """Returns factor·G, also written `factor * G`. Sets stay as they are."""
         factor = arguments.number("factor", factor)
         return self._wrap(lambda term: Scaled(term, factor))
 
-    def shift(self, center: Params) -> "Regularizer":
+    def shift(self, center: Params) -> Regularizer:
         """Returns θ ↦ G(θ − center), which pulls toward `center`: an array, or a tree like the parameters."""
         center = arguments.finite("center", center)
         return self._wrap(lambda term: Shifted(term, center))
@@ -85,10 +91,10 @@ class Regularizer:
         """Returns the terms, each with the paths that it picks in `params`."""
         return Sum(self.terms, tuple(tuple(leaves.matching(params, patterns)) for patterns in self.patterns))
 
-    def _wrap(self, wrapper: Callable[[Term], Term]) -> "Regularizer":
+    def _wrap(self, wrapper: Callable[[Term], Term]) -> Regularizer:
         return Regularizer(tuple(map(wrapper, self.terms)), self.patterns)
 
-    def __add__(self, other: Any) -> "Regularizer":
+    def __add__(self, other: Any) -> Regularizer:
         if isinstance(other, int) and other == 0:  # what `sum` starts from
             return self
         if not isinstance(other, Regularizer):
@@ -117,12 +123,42 @@ def or_zero(value: Any) -> Regularizer:
 
 
 def entrywise(rule: Rule, **entries: Any) -> Regularizer:
-    """Returns a rule applied to each entry."""
+    """Makes a regularizer that applies a rule to each entry.
+
+    Args:
+        rule: The formulas.
+        **entries: The rule's settings, by name: numbers, or trees like the parameters.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rule = rg.extend.Rule("tilt", prox=lambda x, step, slope: x - step * slope, value=lambda x, slope: slope * x)
+    >>> rg.extend.entrywise(rule, slope=2.0).prox([0.0, 1.0], 0.5)
+    Array([-1.,  0.], dtype=float32)
+    """
     return Regularizer((Atom(entries, {}, rule, Scope.ENTRY),))
 
 
 def rowwise(rule: Rule, axis: Axis, entries: Any = None, options: Any = None, **settings: Any) -> Regularizer:
-    """Returns a rule applied along an axis of each leaf, or with None to all leaves as one vector."""
+    """Makes a regularizer that applies a rule to vectors, which run along the last axis of what the rule is given.
+
+    Args:
+        rule: The formulas.
+        axis: The axis of each leaf to act along, or None for all leaves as one vector.
+        entries: A dict of the rule's settings that may have a value for each entry.
+        options: A dict of those that are never traced, such as a size.
+        **settings: The others, by name.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> zero_sum = rg.extend.Rule("zero sum", prox=lambda x: x - x.mean(-1, keepdims=True))
+    >>> rg.extend.rowwise(zero_sum, axis=-1).prox([[1.0, 3.0], [5.0, 5.0]])
+    Array([[-1.,  1.],
+           [ 0.,  0.]], dtype=float32)
+    """
     scope, options = Scope.TREE if axis is None else Scope.ROW, tuple((options or {}).items())
     return Regularizer((Atom(entries or {}, settings, rule, scope, arguments.axis(axis), options),))
 

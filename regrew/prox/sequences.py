@@ -4,6 +4,8 @@ Each is one loop over scalars that writes an array before it reads it. XLA then 
 and on a CPU compiles the whole loop into one kernel.
 """
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 
@@ -12,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
-from regrew.core.control import select
+from regrew.core.control import select, unpacked
 from regrew.core.types import Array, Scalar
 from regrew.prox import arguments, solvers
 from regrew.prox.entrywise import l1
@@ -50,10 +52,13 @@ def _pool_violators(x: Array) -> Array:
 
     zeros, sizes = jnp.zeros_like(x), jnp.zeros(x.shape, jnp.int32)
     start = (zeros, zeros, sizes, sizes[0], x[0], zeros[0], jnp.int32(1))
-    means, _, sizes, *_ = jax.lax.while_loop(lambda carry: carry[3] < len(x), pool, start)
+    means, _, sizes, *_ = jax.lax.while_loop(
+        unpacked(lambda _means, _rests, _sizes, end, *_: end < len(x)), pool, start
+    )
 
     def fill(carry: Any, block: Any) -> Any:
-        mean, left = select(carry[1] == 0, block, carry)
+        _, left = carry
+        mean, left = select(left == 0, block, carry)
         return (mean, left - 1), mean
 
     return jax.lax.scan(fill, (x[0], jnp.int32(0)), (means, sizes), reverse=True)[1]
@@ -69,7 +74,19 @@ _MONOTONE = Rule("monotone", _isotonic)
 
 
 def monotone(axis: Axis = -1, *, increasing: bool = True) -> Regularizer:
-    """Returns the set θ₁ ≤ θ₂ ≤ …, or the reverse, along an axis of each leaf."""
+    """Returns the set θ₁ ≤ θ₂ ≤ …, or the reverse, along an axis of each leaf.
+
+    Args:
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+        increasing: False for the reverse order.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.monotone().prox([1.0, 3.0, 2.0])
+    Array([1. , 2.5, 2.5], dtype=float32)
+    """
     return rowwise(_MONOTONE, axis, options={"increasing": bool(increasing)})
 
 
@@ -95,6 +112,17 @@ def sorted_l1(weights: Any, axis: Axis = None) -> Regularizer:
     """Returns Σ wᵢ|θ|₍ᵢ₎ (SLOPE), where the largest weight meets the largest entry.
 
     It acts on the whole tree, or along an axis of each leaf. `weights` is a vector that never increases.
+
+    Args:
+        weights: w, one for each entry, at least 0 and never increasing.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.sorted_l1([2.0, 1.0]).prox([2.0, 5.0], 1.0)
+    Array([1., 3.], dtype=float32)
     """
     weights = arguments.array("weights", arguments.weights("weights", weights), ndim=1)
     checks.require("weights", weights, lambda x: np.diff(x) <= 0, "in non-increasing order")
@@ -144,7 +172,7 @@ def _denoise(x: Array, strength: Array) -> Array:
 
     unset = jnp.full(2 * n + 2, jnp.inf, x.dtype)
     start = (jnp.zeros(2 * n + 2, jnp.int32), unset, unset, *map(jnp.int32, (2, n, n)))
-    ends = jax.lax.while_loop(lambda carry: carry[3] <= 2 * n, search, start)[2]
+    _, _, ends, *_ = jax.lax.while_loop(unpacked(lambda _pieces, _knots, _ends, turn, *_: turn <= 2 * n), search, start)
 
     def follow(after: Any, _: None) -> tuple[Any, Array]:
         turn, entry = after
@@ -168,10 +196,35 @@ _VARIATION = Rule("total_variation", _variation_prox, lambda x, strength: streng
 
 
 def total_variation(strength: Scalar, axis: Axis = -1) -> Regularizer:
-    """Returns λ Σ|θᵢ₊₁ − θᵢ| along an axis of each leaf, which makes runs of entries exactly equal."""
+    """Returns λ Σ|θᵢ₊₁ − θᵢ| along an axis of each leaf, which makes runs of entries exactly equal.
+
+    Args:
+        strength: λ, a number of at least 0.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.total_variation(1.0).prox([0.0, 1.0, 5.0], 1.0)
+    Array([1., 1., 4.], dtype=float32)
+    """
     return rowwise(_VARIATION, axis, strength=arguments.number("strength", strength))
 
 
 def fused_lasso(l1_strength: Scalar, variation_strength: Scalar, axis: Axis = -1) -> Regularizer:
-    """Returns λ₁‖θ‖₁ + λ₂ Σ|θᵢ₊₁ − θᵢ|."""
+    """Returns λ₁‖θ‖₁ + λ₂ Σ|θᵢ₊₁ − θᵢ|.
+
+    Args:
+        l1_strength: λ₁, a number of at least 0.
+        variation_strength: λ₂, likewise.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.fused_lasso(0.5, 1.0).prox([3.0, 2.0], 1.0)
+    Array([2., 2.], dtype=float32)
+    """
     return l1(l1_strength) + total_variation(variation_strength, axis)

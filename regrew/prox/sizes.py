@@ -1,5 +1,7 @@
 """Sparsity asked for by its size: a share of zeros, or a number of inputs or units."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from typing import NamedTuple

@@ -12,6 +12,7 @@ import optax
 from jax.custom_batching import sequential_vmap
 
 from regrew.core import devices, host
+from regrew.core.control import unpacked
 from regrew.core.devices import full_precision
 from regrew.core.types import Array, Tree
 
@@ -138,8 +139,8 @@ def _settled(update: Callable[[Tree], Tree], point: list[Tree], size: Array, swe
 
     last = jax.tree.map(last_move, update(point), point)
     end = jax.lax.while_loop(
-        lambda carry: doubtful(*carry) & (carry[1] < MAX_ITERATIONS),
-        lambda carry: (linear(carry[0]), carry[1] + 1),
+        unpacked(lambda move, count: doubtful(move, count) & (count < MAX_ITERATIONS)),
+        unpacked(lambda move, count: (linear(move), count + 1)),
         (last, jnp.int32(0)),
     )
     return ~doubtful(*end)
@@ -160,6 +161,8 @@ def _iterate(update: Callable[[Tree], Tree], start: Tree, size: Array, patience:
         return new, largest(optax.tree.sub(new, point)) > patience * tolerance(dtype) * scale, count + 1
 
     point, moving, count = jax.lax.while_loop(
-        lambda carry: carry[1] & (carry[2] < MAX_ITERATIONS), advance, (start, jnp.array(True), jnp.int32(0))
+        unpacked(lambda _, moving, count: moving & (count < MAX_ITERATIONS)),
+        advance,
+        (start, jnp.array(True), jnp.int32(0)),
     )
     return jax.tree.map(lambda leaf: jnp.where(moving, jnp.nan, leaf), point), count

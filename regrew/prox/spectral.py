@@ -4,6 +4,8 @@ JAX's derivatives of these decompositions are NaN where values coincide, as at t
 The maps themselves are smooth there, so they are differentiated by divided differences instead.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 
@@ -104,27 +106,84 @@ _ORTHOGONAL = _set("orthogonal", _level, convex=False)
 
 
 def nuclear_norm(strength: Scalar) -> Regularizer:
-    """Returns λ times the sum of each matrix's singular values, which lowers its rank."""
+    """Returns λ times the sum of each matrix's singular values, which lowers its rank.
+
+    Args:
+        strength: λ, a number of at least 0.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.nuclear_norm(1.0).prox([[3.0, 0.0], [0.0, 0.5]], 1.0).round(3)
+    Array([[2., 0.],
+           [0., 0.]], dtype=float32)
+    """
     return leafwise(_NUCLEAR_NORM, MATRIX, strength=arguments.number("strength", strength))
 
 
 def spectral_ball(radius: Scalar) -> Regularizer:
-    """Returns the set of matrices whose largest singular value is at most `radius`."""
+    """Returns the set of matrices whose largest singular value is at most `radius`.
+
+    Args:
+        radius: At least 0.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.spectral_ball(1.0).prox([[3.0, 0.0], [0.0, 0.5]]).round(3)
+    Array([[1. , 0. ],
+           [0. , 0.5]], dtype=float32)
+    """
     return leafwise(_SPECTRAL_BALL, MATRIX, setting=arguments.radius(radius))
 
 
 def nuclear_ball(radius: Scalar) -> Regularizer:
-    """Returns the set of matrices whose singular values sum to at most `radius`."""
+    """Returns the set of matrices whose singular values sum to at most `radius`.
+
+    Args:
+        radius: At least 0.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.nuclear_ball(2.0).prox([[3.0, 0.0], [0.0, 1.0]]).round(3)
+    Array([[2., 0.],
+           [0., 0.]], dtype=float32)
+    """
     return leafwise(_NUCLEAR_BALL, MATRIX, setting=arguments.radius(radius))
 
 
 def low_rank(rank: int) -> Regularizer:
-    """Returns the set of matrices of at most this rank. It is not convex."""
+    """Returns the set of matrices of at most this rank. It is not convex.
+
+    Args:
+        rank: The most singular values that are not zero, in each leaf.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.low_rank(1).prox([[3.0, 1.0], [1.0, 3.0]]).round()
+    Array([[2., 2.],
+           [2., 2.]], dtype=float32)
+    """
     return leafwise(_LOW_RANK, MATRIX, setting=float(checks.count("rank", rank, least=0)))
 
 
 def orthogonal() -> Regularizer:
-    """Returns the set of matrices with orthonormal columns, or rows if those are fewer. It is not convex."""
+    """Returns the set of matrices with orthonormal columns, or rows if those are fewer. It is not convex.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.orthogonal().prox([[3.0, 0.0], [0.0, 0.5]]).round(3)
+    Array([[1., 0.],
+           [0., 1.]], dtype=float32)
+    """
     return leafwise(_ORTHOGONAL, MATRIX, setting=1.0)
 
 
@@ -152,5 +211,14 @@ _PSD_CONE = Rule("psd_cone", _project_psd)
 
 
 def psd_cone() -> Regularizer:
-    """Returns the set of symmetric matrices with no negative eigenvalue."""
+    """Returns the set of symmetric matrices with no negative eigenvalue.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.psd_cone().prox([[2.0, 0.0], [0.0, -1.0]]).round(3)
+    Array([[2., 0.],
+           [0., 0.]], dtype=float32)
+    """
     return leafwise(_PSD_CONE, MATRIX)

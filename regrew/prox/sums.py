@@ -21,7 +21,7 @@ _KEEP_SIGNS = ("group_lasso", "l2_norm", "l2_ball", "l1_ball", "linf_norm")
 _KEEP_ORDER = ("l1", *_BOXES)
 
 
-class Part(NamedTuple):
+class Summand(NamedTuple):
     """A term and the paths that it acts on."""
 
     term: Term
@@ -41,8 +41,8 @@ class Block(NamedTuple):
     """
 
     paths: tuple[str, ...]
-    parabolas: list[Part]
-    others: list[Part]
+    parabolas: list[Summand]
+    others: list[Summand]
     exact: bool
 
     @property
@@ -50,7 +50,7 @@ class Block(NamedTuple):
         return all(part.term.traits.metric for part in self.others)
 
     @property
-    def boxes(self) -> list[Part]:
+    def boxes(self) -> list[Summand]:
         return [part for part in self.others if part.term.traits.name in _BOXES]
 
     def prox(self, leaves: Leaves, steps: Leaves) -> Leaves:
@@ -71,7 +71,7 @@ class Sum:
 
     def __init__(self, terms: tuple[Term, ...], reaches: Reaches) -> None:
         self.terms, self.reaches = terms, reaches
-        self.parts = [Part(term, paths) for term, paths in zip(terms, reaches, strict=True) if paths]
+        self.parts = [Summand(term, paths) for term, paths in zip(terms, reaches, strict=True) if paths]
         self.paths = tuple(dict.fromkeys(itertools.chain(*reaches)))
 
     @functools.cached_property
@@ -128,18 +128,18 @@ def _compiled_prox(terms: tuple[Term, ...], reaches: Reaches, leaves: Leaves, st
     return Sum(terms, reaches)._by_block(leaves, steps)
 
 
-def _clip(parts: list[Part], leaves: Leaves) -> Leaves:
+def _clip(parts: list[Summand], leaves: Leaves) -> Leaves:
     for part in parts:
         leaves = leaves | part.term.clip(pick(leaves, part.paths))
     return leaves
 
 
-def _plan(paths: tuple[str, ...], parts: list[Part]) -> Block:
-    parts = [Part(term, tuple(filter(paths.__contains__, reach))) for term, reach in parts]
+def _plan(paths: tuple[str, ...], parts: list[Summand]) -> Block:
+    parts = [Summand(term, tuple(filter(paths.__contains__, reach))) for term, reach in parts]
     parts = [part for part in parts if part.paths]
     metric = all(part.term.traits.metric for part in parts)
 
-    def absorbable(part: Part) -> bool:
+    def absorbable(part: Summand) -> bool:
         name = part.term.traits.name
         same_everywhere = part.term.uniform and len(part.paths) == len(paths)
         return name == "linear" or (name == "squared_l2" and (metric or same_everywhere))
@@ -157,7 +157,7 @@ def _plan(paths: tuple[str, ...], parts: list[Part]) -> Block:
     return Block(paths, parabolas, sorted(others, key=lambda part: part.term.traits.constraint), exact=False)
 
 
-def _composes(first: Part, second: Part) -> bool:
+def _composes(first: Summand, second: Summand) -> bool:
     """Says whether the prox of the sum is `second`'s after `first`'s.
 
     It is if `second`'s prox keeps every subgradient of `first`, and for a convex function of one variable on
@@ -178,7 +178,7 @@ def _composes(first: Part, second: Part) -> bool:
     return before.name == "group_lasso" and after.name == "l2_ball" and after.scope is Scope.TREE and covers
 
 
-def _absorb(part: Part, leaves: Leaves, steps: Leaves) -> tuple[Leaves, Leaves]:
+def _absorb(part: Summand, leaves: Leaves, steps: Leaves) -> tuple[Leaves, Leaves]:
     """Folds a parabola into the distance term. Its prox is affine, and the slope shortens the step."""
     moved = part.prox(leaves, steps)
     if part.term.traits.name == "linear":
@@ -193,7 +193,7 @@ def _absorb(part: Part, leaves: Leaves, steps: Leaves) -> tuple[Leaves, Leaves]:
     return moved, each(shorten, steps, slopes)
 
 
-def _dykstra(parts: list[Part], leaves: Leaves, steps: Leaves) -> Leaves:
+def _dykstra(parts: list[Summand], leaves: Leaves, steps: Leaves) -> Leaves:
     """Dykstra's algorithm: each term in turn takes back its last correction and makes a new one."""
 
     def sweep(corrections: list[Leaves]) -> tuple[list[Leaves], list[Leaves]]:

@@ -1,5 +1,7 @@
 """One summand of a regularizer, and how a formula for arrays is laid over the parameters' leaves."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
 import enum
@@ -108,10 +110,19 @@ class Rule(NamedTuple):
     """A map's formulas, for one array.
 
     Attributes:
+        name: What errors and printing call it.
         prox: `prox(x, step, **settings)`, or `project(x, **settings)` for a set that takes no metric.
         value: `value(x, **settings)`, whose entries are summed; None for a set.
+        convex: Whether the function is convex.
+        metric: Whether `step` may be an array, with one step for each entry.
         clip: `clip(x, **settings)`, if there are bounds on single entries.
         slopes: `slopes(x, **settings)`, the ends of the subdifferential of a function of one entry.
+        can_fail: Whether the map may give NaN, where a solver inside it does not converge.
+
+    >>> import regrew as rg
+    >>> rule = rg.extend.Rule("ridge", prox=lambda x, step: x / (1 + step), value=lambda x: x**2 / 2)
+    >>> rg.extend.entrywise(rule).prox([2.0, 4.0], 1.0)
+    Array([1., 2.], dtype=float32)
     """
 
     name: str

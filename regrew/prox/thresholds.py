@@ -1,9 +1,12 @@
 """Maps that subtract one threshold from a vector. Newton's method finds it, so nothing is sorted."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 
 from regrew.core import devices
+from regrew.core.control import unpacked
 from regrew.core.types import Array, Scalar
 from regrew.prox import arguments, solvers
 from regrew.prox.entrywise import clip
@@ -46,7 +49,7 @@ def _threshold(start: Array, x: Array, total: Array, weights: Array | float = 1.
             blocks = x[..., : x.shape[-1] // _BLOCK * _BLOCK].reshape(*x.shape[:-1], _BLOCK, -1)
             start = solve(start, blocks.max(-2), total, weights)
         first = (start, jnp.full_like(start, jnp.inf), jnp.array(True))
-        return devices.converge(lambda carry: carry[2], advance, first)[0]
+        return devices.converge(unpacked(lambda _level, _slope, moving: moving), advance, first)[0]
 
     def formula(level: Array, _: Array, x: Array, total: Array, weights: Array) -> Array:
         kept = x >= weights * level
@@ -83,6 +86,13 @@ _SIMPLEX = Rule("simplex", _project_simplex, metric=True)
 def simplex(axis: Axis = -1, total: Scalar = 1.0) -> Regularizer:
     """Returns the set θ ≥ 0, Σθ = total, along an axis of each leaf; with None, over the whole tree.
 
+    Args:
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+        total: What the entries sum to.
+
+    Returns:
+        A `Regularizer`.
+
     >>> simplex().prox([[2.0, 0.0], [1.0, 1.0]])
     Array([[1. , 0. ],
            [0.5, 0.5]], dtype=float32)
@@ -107,7 +117,19 @@ _L1_BALL = Rule("l1_ball", project_l1_ball)
 
 
 def l1_ball(radius: Scalar, axis: Axis = None) -> Regularizer:
-    """Returns the set ‖θ‖₁ ≤ radius, over the whole tree or along an axis of each leaf."""
+    """Returns the set ‖θ‖₁ ≤ radius, over the whole tree or along an axis of each leaf.
+
+    Args:
+        radius: At least 0.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.l1_ball(1.0).prox([2.0, 0.5])
+    Array([1., 0.], dtype=float32)
+    """
     return rowwise(_L1_BALL, axis, radius=arguments.radius(radius))
 
 
@@ -121,5 +143,17 @@ _LINF_NORM = Rule("linf_norm", _linf_prox, lambda x, strength: strength * jnp.ab
 
 
 def linf_norm(strength: Scalar, axis: Axis = None) -> Regularizer:
-    """Returns λ max|θᵢ| over the whole tree, or its sum over the rows along an axis."""
+    """Returns λ max|θᵢ| over the whole tree, or its sum over the rows along an axis.
+
+    Args:
+        strength: λ, a number of at least 0.
+        axis: The axis of each leaf that it acts along, or None for all leaves as one vector.
+
+    Returns:
+        A `Regularizer`.
+
+    >>> import regrew as rg
+    >>> rg.prox.linf_norm(1.0).prox([3.0, 1.0], 1.0)
+    Array([2., 1.], dtype=float32)
+    """
     return rowwise(_LINF_NORM, axis, strength=arguments.number("strength", strength))

@@ -1,5 +1,7 @@
 """FISTA: proximal gradient with Nesterov's extrapolation."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp

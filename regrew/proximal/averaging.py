@@ -1,5 +1,7 @@
 """Regularized dual averaging: each iterate comes from the mean of all gradients so far."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax

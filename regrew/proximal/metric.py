@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core.control import anywhere
+from regrew.core.control import any_across_vmap
 from regrew.core.types import Array, Scalar, Tree
 from regrew.prox.leaves import Leaves, each, flatten, pick, same_step
 from regrew.prox.solvers import divide
@@ -81,7 +81,7 @@ def response(update: Update, gradient: Tree, state: optax.OptState) -> Response:
 
         return slopes | each(secant, decay, slopes, flatten(ahead), flatten(behind), adam_field(new, "mu"))
 
-    forgets = anywhere(jnp.any(jnp.array(list(decay.values())) == 0))
+    forgets = any_across_vmap(jnp.any(jnp.array(list(decay.values())) == 0))
     return Response(decay, jax.lax.cond(forgets, without_memory, lambda: slopes), counts)
 
 

@@ -1,5 +1,7 @@
 """`proximal`: an optax optimizer, followed by a proximal step that keeps the optimum of loss + G."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp

@@ -4,6 +4,8 @@ In every function here, `q` and `policy` (π₀; None is uniform) each map one o
 action. Where observations are state numbers, each may be a table (S, A) instead.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,6 +31,13 @@ class Batch(NamedTuple):
 
     An episode's end must lead to an absorbing state that has transitions of its own in the batch. Series and
     frames must have the same labels, in the same order.
+
+    Attributes:
+        obs: (N, ...) observations.
+        action: (N,) the actions taken.
+        reward: (N,) their rewards.
+        next_obs: (N, ...) the observations that followed.
+        start_obs: First observations of episodes.
 
     >>> Batch(obs=[0, 0], action=[0, 1], reward=[0.0, 1.0], next_obs=[0, 0], start_obs=[0]).reward
     [0.0, 1.0]

@@ -1,5 +1,7 @@
 """Q-REPS with a known model."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax

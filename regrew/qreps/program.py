@@ -10,6 +10,8 @@ None is uniform over the available actions; `reference` is p₀ and None is the 
 below 1.
 """
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
@@ -84,6 +86,14 @@ def soft_maximum(values: Array, log_weights: Array, sharpness: Scalar) -> Array:
 def logistic_value(q: Any, alpha: Scalar, *, policy: Any = None) -> Array:
     """Returns V = (1/α) log Σ_a π₀(a) exp(αQ(a)). Actions run along the last axis.
 
+    Args:
+        q: Action values, with the actions along the last axis.
+        alpha: α, positive. The larger it is, the nearer the result is to the greedy one.
+        policy: π₀, shaped like `q`; uniform by default.
+
+    Returns:
+        V, shaped like `q` without its last axis.
+
     >>> print(f"{logistic_value([0.0, 1.0], alpha=1.0):.4f}")
     0.6201
     """
@@ -91,7 +101,20 @@ def logistic_value(q: Any, alpha: Scalar, *, policy: Any = None) -> Array:
 
 
 def optimal_policy(q: Any, alpha: Scalar, *, policy: Any = None) -> Array:
-    """Returns π ∝ π₀ exp(αQ), the policy of the primal's d."""
+    """Returns π ∝ π₀ exp(αQ), the policy of the primal's d.
+
+    Args:
+        q: Action values, with the actions along the last axis.
+        alpha: α, positive. The larger it is, the nearer the result is to the greedy one.
+        policy: π₀, shaped like `q`; uniform by default.
+
+    Returns:
+        Probabilities, shaped like `q`.
+
+    >>> import regrew as rg
+    >>> print(f"{rg.qreps.optimal_policy([0.0, 1.0], alpha=1.0)[1]:.3f}")
+    0.731
+    """
     q, log_policy = _with_prior(q, alpha, policy)
     return jax.nn.softmax(log_policy + alpha * q)
 

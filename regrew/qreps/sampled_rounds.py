@@ -1,5 +1,7 @@
 """Q-REPS from sampled episodes."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -74,7 +76,7 @@ def sampled(
             both; with neither, they follow the spread of the Bellman errors.
         loss: What goes in the exponent. "visits" averages Δ̂ over the visits to each state and action, the
             default for numbered states; "fitted", the default otherwise, regresses it on them. "empirical"
-            takes Δ̂ itself, as printed, and can learn the wrong policy where transitions are random.
+            takes Δ̂ itself, as in the paper, and can learn the wrong policy where transitions are random.
         solver: "direct" descends the loss; "game" plays the sampler against the learner.
         batch_size: Episodes a round: 1,024 for numbered states, else 8.
         inner_steps: Adam steps a round: 200 for numbered states, else 100.

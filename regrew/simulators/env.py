@@ -1,5 +1,7 @@
 """An environment that the user writes in JAX."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -62,7 +64,7 @@ class Env(Functional, Part):
             raise TypeError(f"an Env's step must give `info` as a dict; got {type(outcome.info).__name__}")
         return outcome
 
-    def for_rendering(self) -> "Env":
+    def for_rendering(self) -> Env:
         if self.render is None:
             raise ValueError("this environment cannot be drawn; an rg.Env needs render=, a function of its state")
         return self

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from regrew.core import devices
 from regrew.core.closures import hoist
-from regrew.core.control import anywhere, select
+from regrew.core.control import any_across_vmap, select
 from regrew.core.types import Array, Key, Tree
 from regrew.simulators.base import Simulator, select_lanes
 
@@ -56,6 +56,6 @@ def taken(env: Simulator, spares: Spares, where: Array, current: Tree, keys: Key
         ready = spares.ready.at[lanes].set(spares.seeds[lanes].any(-1))
         return spares._replace(start=jax.tree.map(put, spares.start, new), ready=ready)
 
-    spares = jax.lax.while_loop(lambda spares: anywhere((where & ~spares.ready).any()), refilled, spares)
+    spares = jax.lax.while_loop(lambda spares: any_across_vmap((where & ~spares.ready).any()), refilled, spares)
     used = Spares(spares.start, spares.ready & ~where, select(where, later, spares.seeds))
     return select_lanes(where, spares.start, current), used

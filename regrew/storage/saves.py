@@ -1,5 +1,7 @@
 """One save: arrays by name, and a manifest with the format, each array's SHA-256 and the parameters' form."""
 
+from __future__ import annotations
+
 import glob
 import json
 import os
@@ -21,7 +23,16 @@ Arrays = dict[str, Any]
 
 
 class CheckpointError(OSError):
-    """A folder that cannot be written, or read as what was asked for."""
+    """A folder that cannot be written, or read as what was asked for.
+
+    >>> import tempfile, regrew as rg
+    >>> with tempfile.TemporaryDirectory() as empty:
+    ...     try:
+    ...         rg.load(empty)
+    ...     except rg.CheckpointError:
+    ...         print("nothing is saved there")
+    nothing is saved there
+    """
 
 
 def orbax() -> Any:

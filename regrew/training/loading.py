@@ -1,5 +1,7 @@
 """Saving parameters, and reading back parameters and runs."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -41,8 +43,17 @@ def load(folder: Path, like: Params = None) -> Params:
 
     Args:
         folder: Where they were saved.
-        like: Needed for pytrees other than dicts, lists, tuples and a policy's params. Arrays are matched to its
-            leaves by name, and sharded as they are. For a sweep it is one member's.
+        like: Needed for pytrees other than dicts, lists, tuples and a policy's params. Arrays are matched to its leaves
+            by name, and sharded as they are. For a sweep it is one member's.
+
+    Returns:
+        The parameters.
+
+    >>> import tempfile, jax.numpy as jnp, regrew as rg
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     rg.save(folder, {"weights": jnp.ones(2)})
+    ...     print(rg.load(folder)["weights"])
+    [1. 1.]
     """
     parts = [
         save.params(save.arrays("params", like={"params": like}), like=_members(save, like)) for save in _saves(folder)
@@ -59,6 +70,9 @@ def load_run(folder: Path, like: Params = None) -> Run:
     Args:
         folder: What was given to `train` or `sweep` as `checkpoint`.
         like: As for `load`. Without it, parameters of a type of your own come as a dict by path, as the state does.
+
+    Returns:
+        A `Run`.
 
     >>> import tempfile, jax, optax, regrew as rg
     >>> method = optax.chain(rg.score_function(rg.finite_sum(lambda x, row: x * row, [1.0]), 1), optax.sgd(1.0))

@@ -12,7 +12,7 @@ import numpy as np
 from regrew.core import checks, devices, keys
 from regrew.core.arrays import bytes_of
 from regrew.core.closures import Closure, hoist
-from regrew.core.control import Stage, anywhere, kept, select
+from regrew.core.control import Stage, any_across_vmap, kept, select
 from regrew.core.params import statistics_of, with_statistics
 from regrew.core.reports import Count, Report, Status, find, replaced
 from regrew.core.types import Array, Key, Method, Metrics, Params
@@ -92,7 +92,7 @@ class Recipe:
             return look(point, key)
         due, traced = steps % self.every == 0, hoist(look, point, key)
         missing = jax.tree.map(lambda value: jnp.full(value.shape, jnp.nan, value.dtype), traced.trace.shapes)
-        return select(due, jax.lax.cond(anywhere(due), lambda: traced(point, key), lambda: missing), missing)
+        return select(due, jax.lax.cond(any_across_vmap(due), lambda: traced(point, key), lambda: missing), missing)
 
 
 def _gathered(name: str, output: Output, point: Params, key: Key, score: Any) -> Output:
@@ -186,9 +186,10 @@ def scan(
         return kept(good, new, position)._replace(status=status), select(good, new_row, row)
 
     def body(loop: tuple[Position, Report], inputs: tuple[Array, Key]) -> tuple[tuple[Position, Report], Metrics]:
-        running = anywhere(_goes_on(loop[0], goal))
-        position, row = jax.lax.cond(running, attempt, lambda *loop: loop[:2], *loop, inputs[1])
-        on_step(inputs[0] + 1)
+        (position, row), (index, key) = loop, inputs
+        running = any_across_vmap(_goes_on(position, goal))
+        position, row = jax.lax.cond(running, attempt, lambda position, row, _: (position, row), position, row, key)
+        on_step(index + 1)
         return (position, row), row.flat()
 
     # A step's key follows from its number, so a run does not depend on how it was cut into pieces.

@@ -1,5 +1,7 @@
 """What `train` carries from step to step, and what it returns."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -48,6 +50,12 @@ class Run:
         history: One row for each step, by name; `pandas.DataFrame(run.history)` takes scalar metrics as they are.
         iterate: The last iterate, at which the method would sample next.
         outputs: What "average", "random" and "best" have gathered.
+
+    >>> import jax, optax, regrew as rg
+    >>> problem = rg.finite_sum(lambda x, row: (x - row) ** 2, [1.0, 3.0])
+    >>> run = rg.train(optax.chain(rg.score_function(problem, 2), optax.sgd(0.1)), 0.0, jax.random.key(0), 20)
+    >>> run.steps, run.status.name, run.history["reward"].shape
+    (20, 'OK', (20,))
     """
 
     params: Params
@@ -69,7 +77,20 @@ class Run:
 
 
 class TrainingError(RuntimeError):
-    """Trouble in the loop. `run` holds the run up to the last good step."""
+    """Trouble in the loop, such as a gradient that is not finite.
+
+    Args:
+        message: What went wrong, and at which step.
+        run: The run up to the last good step, which the error keeps as `run`.
+
+    >>> import jax, jax.numpy as jnp, optax, regrew as rg
+    >>> method = optax.chain(rg.score_function(rg.finite_sum(lambda x, row: jnp.sqrt(x), [0.0]), 1), optax.sgd(1.0))
+    >>> try:
+    ...     rg.train(method, 1.0, jax.random.key(0), 10)
+    ... except rg.TrainingError as error:
+    ...     print(error.run.status.name, error.run.steps)
+    NOT_FINITE 2
+    """
 
     def __init__(self, message: str, run: Run) -> None:
         super().__init__(message)

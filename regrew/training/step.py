@@ -1,5 +1,7 @@
 """One step of any method."""
 
+from __future__ import annotations
+
 import itertools
 
 import jax
@@ -25,6 +27,22 @@ def step(method: Method, params: Params, state: Tree, key: Key) -> tuple[Params,
 
     The metrics hold the method's own, the running totals "samples" and "env_steps", and "status", an
     `rg.Status` as an integer. Called eagerly it traces the method each time, so in a loop, wrap it in `jax.jit`.
+
+    Args:
+        method: Any optax transform that begins with an estimator.
+        params: The parameters θ.
+        state: The method's state.
+        key: A PRNG key.
+
+    Returns:
+        The new parameters, the new state, and a dict of metrics.
+
+    >>> import jax, optax, regrew as rg
+    >>> problem = rg.finite_sum(lambda x, row: (x - row) ** 2, [1.0, 3.0])
+    >>> method = optax.chain(rg.score_function(problem, 2), optax.sgd(0.25))
+    >>> params, state, metrics = rg.step(method, 0.0, method.init(0.0), jax.random.key(0))
+    >>> float(params), float(metrics["reward"])
+    (1.0, -5.0)
     """
 
     def run(params: Params, state: Tree, key: Key) -> tuple[Params, Tree, Metrics]:
@@ -76,6 +94,20 @@ def _applied(params: Params, updates: Params, key: Key) -> Params:
 
 
 def solution(params: Params, state: Tree) -> Params:
-    """Returns the point to report: `params`, unless the method samples at an extrapolated point."""
+    """Finds the point to report, in a loop of your own.
+
+    Some methods sample at an extrapolated point, or report an average.
+
+    Args:
+        params: The last iterate.
+        state: The method's state.
+
+    Returns:
+        That point, which for most methods is `params`.
+
+    >>> import optax, regrew as rg
+    >>> rg.solution(2.0, optax.sgd(0.1).init(2.0))
+    2.0
+    """
     point = reports.merged(state).solution
     return params if point is None else with_statistics(point, statistics_of(params))

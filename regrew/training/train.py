@@ -1,5 +1,7 @@
 """`train`: the loop that runs any method."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools

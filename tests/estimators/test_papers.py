@@ -1,4 +1,4 @@
-"""The methods as printed, against transcriptions of their formulas, and at known optima."""
+"""The methods as in the paper, against transcriptions of their formulas, and at known optima."""
 
 import cases
 import jax

@@ -12,7 +12,7 @@ from cases import KEY
 
 import regrew as rg
 from regrew.storage.folder import Folder
-from regrew.training.sweep import member_keys
+from regrew.training.members import member_keys
 
 matplotlib.use("agg")
 PROBLEM, GRID = cases.distance().problem, {"rate": [0.05, 0.1], "strength": [0.1, 0.5, 2]}

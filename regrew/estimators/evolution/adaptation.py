@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from regrew.core import moments
-from regrew.core.control import anywhere, small_product
+from regrew.core.control import any_across_vmap, small_product
 from regrew.core.types import Array
 from regrew.problems.black_box import Gaussian
 
@@ -98,7 +98,7 @@ def adapted(
     identity = jnp.eye(n, dtype=z.dtype)
     spread = small_product(weights * z.T, z)
     change = rate * (rank_one * jnp.outer(shape_path, shape_path) + rank_many * spread - shrink * identity)
-    square = jax.lax.cond(anywhere(~ranked), lambda: jnp.where(ranked, 0, change @ change), lambda: 0 * identity)
+    square = jax.lax.cond(any_across_vmap(~ranked), lambda: jnp.where(ranked, 0, change @ change), lambda: 0 * identity)
     relative = identity + change + square / 2  # which makes it positive definite
     if bend is not None:
         relative = (identity + bend / 2) @ relative @ (identity + bend / 2)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import moments
-from regrew.core.control import anywhere, select
+from regrew.core.control import any_across_vmap, select
 from regrew.core.types import Array, Key, Tree
 from regrew.estimators.evolution import adaptation, objective, restarts
 from regrew.estimators.evolution import model as models
@@ -80,7 +80,7 @@ def reviewed(plan: Plan, gaussian: Gaussian, state: State, key: Key) -> tuple[Ga
 
 def where(flag: Array, changed: Callable[[], Tree], same: Tree) -> Tree:
     """Returns `changed()` if `flag`, and skips it if no member of a sweep needs it."""
-    return jax.lax.cond(anywhere(flag), lambda: select(flag, changed(), same), lambda: same)
+    return jax.lax.cond(any_across_vmap(flag), lambda: select(flag, changed(), same), lambda: same)
 
 
 def _enough_to_rank(state: State) -> Array:

@@ -1,5 +1,7 @@
 """`evolution`: each step scores a few of a generation's candidates."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
