@@ -83,6 +83,7 @@ class Findings:
         best, *longer = sorted(candidates, key=lambda one: description(one.tree))
         for one in longer:
             price = self.standard.price(one._replace(tails=max(one.tails, best.tails)))
+            price /= max(1 - 2 * description(one.tree) / self.standard.observations, 0.1)  # few rows are easy to fit
             gains = best.loss - one.loss > price * (description(one.tree) - description(best.tree))
             if gains and (best.tails < _HEAVY or self._fresh_loss(one) < self._fresh_loss(best)):
                 best = one
