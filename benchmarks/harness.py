@@ -14,6 +14,7 @@ import platform
 import statistics
 import time
 
+import filelock
 import jax
 
 from regrew.core import programs
@@ -63,14 +64,15 @@ def side_by_side(*calls, budget=1.0):
     firsts = [seconds(call) for call in calls]
     times = [[] for _ in calls]
     turns = sized(smoke=1, cpu=5)
-    for turn in range(turns):
-        for call, taken in zip(calls, times, strict=True):
-            if turn and sum(taken) > 10 * budget:
-                continue
-            deadline = time.perf_counter() + sized(smoke=0, cpu=budget / turns)
-            taken.append(seconds(call))
-            while time.perf_counter() < deadline:
+    with filelock.FileLock(ARGUMENTS.out / "timing.lock"):  # scripts may compile at once, but are timed one at a time
+        for turn in range(turns):
+            for call, taken in zip(calls, times, strict=True):
+                if turn and sum(taken) > 10 * budget:
+                    continue
+                deadline = time.perf_counter() + sized(smoke=0, cpu=budget / turns)
                 taken.append(seconds(call))
+                while time.perf_counter() < deadline:
+                    taken.append(seconds(call))
     warms = map(statistics.median, times)
     return [Cost(warm, max(first - warm, 0.0)) for warm, first in zip(warms, firsts, strict=True)]
 

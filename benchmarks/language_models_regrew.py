@@ -82,4 +82,4 @@ def sparse(task, steps, held_out, share, seed):
 
 
 if __name__ == "__main__":
-    tasks.serve(step, reach, sparse)
+    tasks.serve(lambda: (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"), step, reach, sparse)

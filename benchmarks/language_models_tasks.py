@@ -2,13 +2,14 @@
 
 import itertools
 import json
+import os
 import random
 import re
 import resource
 import sys
 import time
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = os.environ.get("SMOLLM2_FOLDER", "HuggingFaceTB/SmolLM2-135M-Instruct")  # a copy, for a machine with no network
 PROMPTS, ANSWERS, RANK, LENGTH, KL = 2, 8, 8, 32, 0.04
 HELD_OUT, HELD_OUT_ANSWERS = 16, 4
 NEAR = 0.15  # the held-out prompts are tried only after a training batch that is this near the target
@@ -85,8 +86,9 @@ class Race:
         return last or self.result["reached"]
 
 
-def serve(*jobs):
-    """Runs the job that the command line names, and prints its result and the process's peak memory."""
+def serve(device_peak, *jobs):
+    """Runs the job that the command line names, and prints its result and its peak memory: a GPU's, if it has one."""
     settings = json.loads(sys.argv[1])
     result = {job.__name__: job for job in jobs}[settings.pop("job")](**settings)
-    print("\n" + json.dumps(result | {"GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}))
+    peak = device_peak() or 2**10 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print("\n" + json.dumps(result | {"GiB": peak / 2**30}))

@@ -102,4 +102,4 @@ def evaluate(job, rows, checker):
 
 
 if __name__ == "__main__":
-    tasks.serve(step, reach)
+    tasks.serve(torch.cuda.max_memory_allocated, step, reach)

@@ -39,12 +39,6 @@ class Task(NamedTuple):
     seconds: float = np.inf  # and a CPU time
 
 
-def playground(name):
-    from mujoco_playground import registry
-
-    return registry.load(name, config_overrides={"impl": "jax"})
-
-
 def steady_cost(rewards):
     return -rewards[:, 20:].mean()
 
@@ -54,7 +48,6 @@ GAMES = "Breakout-MinAtar", "Asterix-MinAtar", "Freeway-MinAtar"
 TASKS = {
     **{name: Task(lambda name=name: name, 500_000, 16, earlier=(200_000,), seconds=180) for name in MUJOCO},
     **{name: Task(lambda name=name: name, 1_500_000, 64, greedy=True, earlier=(750_000,)) for name in GAMES},
-    **{name: Task(lambda name=name: playground(name), 200_000, 8) for name in ("CheetahRun", "CartpoleSwingup")},
     "saving-100": Task(lambda: operations.saving(100), 2_000_000, 1000),
     "saving-250": Task(lambda: operations.saving(250), 2_000_000, 1000),
     "pricing": Task(operations.pricing, 2_000_000, 10_000),

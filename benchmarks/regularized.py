@@ -16,6 +16,7 @@ import flax.linen as nn
 import gymnasium
 import jax
 import jax.numpy as jnp
+import lagrangian_ppo
 import ledger
 import numpy as np
 import onnxruntime
@@ -167,11 +168,29 @@ def speed_limit():
     problem = rg.episodes("Hopper-v5", cost=lambda obs, action, after, info: info["x_velocity"] > SPEED)
 
     def excess(run):
-        """The mean over the episodes of training."""
-        episodes = np.diff(run.history["samples"], prepend=0)
-        return {"excess in training": np.average(np.maximum(run.history["cost"] - LIMIT, 0), weights=episodes + 1e-9)}
+        """As for the peer: the mean, over stretches of 20,000 steps, of what their episodes cost beyond the limit."""
+        episodes, stretch = np.diff(run.history["samples"], prepend=0), run.history["env_steps"] // 20_001
+        costs = np.bincount(stretch, episodes * run.history["cost"]) / np.maximum(np.bincount(stretch, episodes), 1)
+        return {"excess in training": np.maximum(costs - LIMIT, 0).mean()}
 
     measured("speed limit", problem, rg.auto(problem, limit=LIMIT), episodes=200, more=excess)
+
+
+def speed_limit_peer():
+    """Its multiplier's rate is chosen on the first seed: the best return that holds the limit, or the least cost."""
+
+    def run(rate, seed):
+        settings = rate, 1 if ARGUMENTS.smoke else 10**6, seed, 2 if ARGUMENTS.smoke else 200
+        measure = functools.partial(
+            lagrangian_ppo.trained, "Hopper-v5", lambda info: info["x_velocity"] > SPEED, LIMIT, *settings
+        )
+        found = ledger.kept(ARGUMENTS.out / "regularized.jsonl", ["Lagrangian PPO", *settings], measure)
+        print("Lagrangian PPO", rate, seed, {name: round(x, 1) for name, x in found.items() if name != "history"})
+        return -max(found["cost"] - 3 * found["cost_stderr"], LIMIT), found["mean"]
+
+    rate = max((0.035, 0.01, 0.1), key=lambda rate: run(rate, 0))
+    for seed in range(1, ARGUMENTS.seeds):
+        run(rate, seed)
 
 
 def fill_rate():
@@ -187,6 +206,7 @@ def fill_rate():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (slowdown, wide_policy, noisy_inputs, speed_limit, fill_rate)}
+    parts = slowdown, wide_policy, noisy_inputs, speed_limit, speed_limit_peer, fill_rate
+    parts = {part.__name__: part for part in parts}
     for name in ARGUMENTS.parts or (["slowdown"] if ARGUMENTS.smoke else parts):
         parts[name]()

@@ -10,6 +10,7 @@ SCRIPTS = (
     "gymnasium_agents",
     "simulators",
     "real_tasks",
+    "playground",
     "regularized",
     "loop",
     "data",

@@ -1,6 +1,7 @@
 """Arrays as data: their size, their contents on the host, and copies that nothing else can change."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,11 +20,11 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def named(tree: Tree) -> dict[str, Any]:
+def named(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
     """Returns the leaves by their paths, such as "layers/0/kernel". The key 0 and the key "0" have one name."""
     return {
         "/".join(jax.tree_util.keystr((part,), simple=True).replace("/", "\\/") for part in path): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
     }
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks
+from regrew.core.arrays import named
 from regrew.core.closures import hoist
 from regrew.core.params import PolicyParams, as_params
 from regrew.core.types import Array, Key, Tree
@@ -87,15 +88,15 @@ def export(
     if checks.is_traced(params) or not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params.weights)):
         raise ValueError("export needs finite parameters, outside jit and vmap")
     given = _probes(policy, params)
-    inputs, structure = _named(observation=given[0], carry=given[1]), jax.tree.structure(given)
-    outputs = ["action", *_named(next_carry=given[1])]
+    inputs, structure = named({"observation": given[0]}) | named({"carry": given[1]}), jax.tree.structure(given)
+    outputs = ["action", *named({"next_carry": given[1]})]
 
     def act(*arrays: Array) -> list[Array]:
         return jax.tree.leaves(jax.vmap(lambda *one: _mode(policy, params, *one))(*structure.unflatten(arrays)))
 
     model = _converted(act, inputs, outputs)
     _shrink(model, inputs)
-    for name, first in _named(carry=policy.carry).items():
+    for name, first in named({"carry": policy.carry}).items():
         model.metadata_props.add(key=name, value=json.dumps(np.asarray(first).tolist()))
     _require_agreement(_run(model, inputs), dict(zip(outputs, act(*inputs.values()), strict=True)))
     mode = (
@@ -110,14 +111,6 @@ def _mode(policy: Policy, params: PolicyParams, observation: Tree, carry: Tree) 
     if not hasattr(distribution, "mode"):
         raise TypeError(f"export needs a distribution with mode(); {type(distribution).__name__} has none")
     return distribution.mode(), carry
-
-
-def _named(**trees: Tree) -> dict[str, Any]:
-    return {
-        "/".join([name, *(jax.tree_util.keystr((part,), simple=True) for part in path)]): leaf
-        for name, tree in trees.items()
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
 
 
 def _probes(policy: Policy, params: PolicyParams) -> tuple[Tree, Tree]:

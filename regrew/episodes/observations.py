@@ -9,6 +9,7 @@ import numpy as np
 
 from regrew import spaces
 from regrew.core import checks, labels, reading
+from regrew.core.arrays import named
 from regrew.core.params import is_number_list
 from regrew.core.types import Array, Tree
 from regrew.episodes.moments import Moments
@@ -62,7 +63,7 @@ class View:
         if isinstance(example, dict) and (names := labels.entry_names(obs)) is not None:
             labels.require_unique("obs", names)
             obs = {name: obs[name] for name in names if name in example}
-        given, shapes = _by_path(obs), _by_path(example)
+        given, shapes = (named({"obs": tree}, is_number_list) for tree in (obs, example))
         if not given.keys() >= shapes.keys():
             raise ValueError(f"obs must have the shapes {jax.tree.map(np.shape, shapes)}; got the parts {list(given)}")
         parts = {name: given[name] for name in shapes}
@@ -134,8 +135,3 @@ def channels_last(leaf: Array) -> Array:
 def flat(observation: Tree) -> Array:
     """Returns one observation as a floating vector."""
     return jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(observation)])
-
-
-def _by_path(obs: Tree) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(obs, is_leaf=is_number_list)
-    return {"/".join(["obs", *(jax.tree_util.keystr((key,), simple=True) for key in path)]): x for path, x in leaves}
