@@ -61,7 +61,9 @@ def theirs(name, seed, seconds, **changes):
             raise StopIteration
 
     with contextlib.suppress(StopIteration):
-        ppo.train(load(name), **settings | changes, seed=seed, wrap_env_fn=wrapper.wrap_for_brax_training, progress_fn=watch)
+        ppo.train(
+            load(name), **settings | changes, seed=seed, wrap_env_fn=wrapper.wrap_for_brax_training, progress_fn=watch
+        )
     return found
 
 

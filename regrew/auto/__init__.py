@@ -9,7 +9,7 @@ import optax
 from regrew.auto.episodes import in_stages, suits_stages
 from regrew.auto.language import on_answers
 from regrew.auto.samples import on_whole_samples
-from regrew.constraints.risk_limits import measured
+from regrew.constraints.risk_limits import with_risk_measures
 from regrew.core.types import Method, Scalar
 from regrew.problems import risk
 from regrew.problems.base import BaseProblem, lanes_of
@@ -59,7 +59,7 @@ def auto(
     lanes_of(problem, 1 if batch_size is None else batch_size)
     if tail := risk.tail_of(1, bottom, risk.POOLED_BATCHES):
         problem = problem.replace(tail=tail)
-    problem, limit = measured(problem, limit)
+    problem, limit = with_risk_measures(problem, limit)
     if problem.traits.tokens is not None:
         method, choice = on_answers(problem, regularizer, limit, batch_size)
     elif suits_stages(problem.traits, regularizer is not None or limit is not None):

@@ -7,14 +7,14 @@ import numpy as np
 
 from regrew.constraints.expansion import Expansion
 from regrew.constraints.optimality import subgradient
-from regrew.constraints.scaled import Scaled
+from regrew.constraints.scaled import ScaledProgram
 from regrew.core.types import Array, Scalar
 from regrew.prox.solvers import largest
 
 _SMALL = 1e-3  # of a unit: what a variable or a multiplier that tends to 0 is measured against
 
 
-class Progress(NamedTuple):
+class Residuals(NamedTuple):
     """The residuals of a point and its multipliers."""
 
     report: Array  # the four fields of `KKT` in the user's units, above their bounds
@@ -29,7 +29,7 @@ class Progress(NamedTuple):
         return jnp.maximum(jnp.maximum(self.infeasibility, self.slackness), self.stationarity)
 
 
-def progress(program: Scaled, at: Expansion, multipliers: Array, tolerance: Scalar, slowed: Array) -> Progress:
+def progress(program: ScaledProgram, at: Expansion, multipliers: Array, tolerance: Scalar, slowed: Array) -> Residuals:
     """Judges each variable and each constraint by its own terms, so that no choice of units can hide a residual.
 
     Rounding excuses a residual at once only if the steps have `slowed`.
@@ -71,4 +71,4 @@ def progress(program: Scaled, at: Expansion, multipliers: Array, tolerance: Scal
     table = jnp.stack([residuals * to_user, jnp.where(converged, strict, loose) * to_user, errors])
     worst = jnp.where(kinds, table[:, None], 0).max(-1)
     infeasibility, _, slackness, stationarity = worst[2]
-    return Progress(worst[:2], converged, infeasibility, slackness, stationarity, jnp.linalg.norm(gradient))
+    return Residuals(worst[:2], converged, infeasibility, slackness, stationarity, jnp.linalg.norm(gradient))

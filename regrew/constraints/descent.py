@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from regrew.constraints.convergence import Progress, progress
+from regrew.constraints.convergence import Residuals, progress
 from regrew.constraints.expansion import Expansion, expand
 from regrew.constraints.linear import dot
 from regrew.constraints.newton import Merit, newton_step
-from regrew.constraints.scaled import Scaled
+from regrew.constraints.scaled import ScaledProgram
 from regrew.constraints.scaling import READY, Scaling, rescaled
 from regrew.constraints.status import Status
 from regrew.core.control import any_across_vmap, select
@@ -36,7 +36,7 @@ class State(NamedTuple):
     multipliers: Array
     scaling: Scaling
     status: Array
-    report: Array  # as in `Progress`
+    report: Array  # as in `Residuals`
     iterations: Array
     products: Array
     anchors: Array  # the multipliers in the merit
@@ -86,7 +86,7 @@ def first_state(scaling: Scaling) -> State:
     )
 
 
-def descend(program: Scaled, start: State, candidate: State, tolerance: Scalar, max_iterations: Scalar) -> State:
+def descend(program: ScaledProgram, start: State, candidate: State, tolerance: Scalar, max_iterations: Scalar) -> State:
     """Iterates until the status is set. If `start` perturbs a `candidate`, it stops early on finding nothing lower."""
 
     def iterate(state: State) -> State:
@@ -107,7 +107,7 @@ def descend(program: Scaled, start: State, candidate: State, tolerance: Scalar, 
     return jax.lax.while_loop(lambda state: state.status == RUNNING, iterate, start)
 
 
-def _slowed(program: Scaled, state: State) -> Array:
+def _slowed(program: ScaledProgram, state: State) -> Array:
     """Says whether the last step was short. Along a narrow valley, a residual at rounding is not enough."""
     return state.moved <= 1e-3 + 4 * program.epsilon * largest(state.x)
 
@@ -127,7 +127,7 @@ def _converted(state: State, scaling: Scaling) -> State:
     )
 
 
-def _judged(program: Scaled, state: State, at: Expansion, measured: Progress, limit: Scalar) -> State:
+def _judged(program: ScaledProgram, state: State, at: Expansion, measured: Residuals, limit: Scalar) -> State:
     """Sets the status by the first-order conditions."""
     multipliers, units = state.multipliers, program.units
     weights, violations = jnp.abs(multipliers), jnp.abs(program.clip(at.constraints))
@@ -185,7 +185,7 @@ def _judged(program: Scaled, state: State, at: Expansion, measured: Progress, li
 
 
 def _compared(
-    program: Scaled, state: State, at: Expansion, measured: Progress, start: State, candidate: State
+    program: ScaledProgram, state: State, at: Expansion, measured: Residuals, start: State, candidate: State
 ) -> State:
     """After a perturbation, says whether the steps have found a lower point than the candidate, or never will."""
     merit = at.value + at.regularization + Merit(program, state.anchors, state.penalty).penalty(at.constraints)
@@ -208,7 +208,7 @@ def _compared(
     )
 
 
-def _anchored(state: State, measured: Progress) -> State:
+def _anchored(state: State, measured: Residuals) -> State:
     """Moves the anchors to the multipliers if the merit is minimized well enough to trust them."""
     shift = jnp.linalg.norm(state.multipliers - state.anchors)
     violation = shift / state.penalty
@@ -223,7 +223,7 @@ def _anchored(state: State, measured: Progress) -> State:
     return select((accurate | (measured.stationarity <= 1)) & (shift > 0) & (state.probed < 0), moved, state)
 
 
-def _advanced(program: Scaled, state: State, at: Expansion, measured: Progress) -> State:
+def _advanced(program: ScaledProgram, state: State, at: Expansion, measured: Residuals) -> State:
     """Takes a Newton step."""
     state = _anchored(state, measured)
     probing = state.probed >= 0

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.constraints.linear import Operator, dot
-from regrew.constraints.scaled import Scaled
+from regrew.constraints.scaled import ScaledProgram
 from regrew.core.types import Array
 
 DENSE_UP_TO = 32
@@ -41,7 +41,7 @@ class Expansion(NamedTuple):
         return jnp.max(self.curvatures)
 
 
-def expand(program: Scaled, x: Array, multipliers: Array) -> Expansion:
+def expand(program: ScaledProgram, x: Array, multipliers: Array) -> Expansion:
     def first_order(x: Array) -> tuple[tuple[Array, Array], tuple]:
         (value, constraints), pull = jax.vjp(program.evaluate, x)
         one = jnp.ones_like(value)

@@ -11,9 +11,9 @@ import numpy as np
 
 from regrew.constraints.gauge import Gauge, Window
 from regrew.constraints.multipliers import Rule, Signal, scale_free
-from regrew.constraints.pool import Pool
+from regrew.constraints.pool import PooledMoments
 from regrew.constraints.priced import Priced, collected, paired, unpaired
-from regrew.constraints.risk_limits import measured
+from regrew.constraints.risk_limits import with_risk_measures
 from regrew.core import checks, programs
 from regrew.core.params import as_params
 from regrew.core.reports import Report, find
@@ -61,7 +61,7 @@ class State(NamedTuple):
     feasibility: Feasibility
     price: Array
     gauge: Gauge
-    moments: Pool  # a row for each of the memories
+    moments: PooledMoments  # a row for each of the memories
 
 
 @recorded
@@ -100,7 +100,7 @@ def lagrangian(
     1.0
     """
     traits_of(problem)
-    problem, limit = measured(problem, limit)
+    problem, limit = with_risk_measures(problem, limit)
     checks.require("limit", limit, lambda x: x > -np.inf, "a number, or one for each cost")
     if update is not None and not callable(update):
         raise TypeError(f"update must be a rule such as rg.constraints.pi(0.01, 1.0); got {update!r}")
@@ -116,14 +116,14 @@ def lagrangian(
         report = first_report(problem, params, problem.start(params, lanes), lanes)
         zeros = jnp.zeros(_cost_shape(report, limit), float)
         feasibility = Feasibility(zeros > 0, zeros, zeros + jnp.inf, zeros, zeros)
-        none = jax.vmap(lambda: Pool.none(1 + zeros.size), axis_size=len(_MEMORIES))()
+        none = jax.vmap(lambda: PooledMoments.none(1 + zeros.size), axis_size=len(_MEMORIES))()
         report = _report(feasibility, zeros)
         return State(inner.init(paired(params, zeros)), report, feasibility, zeros, Gauge.start(zeros), none)
 
     def advance(updates: Tree, state: State, params: Params = None, **extra: Any) -> tuple[Params, State]:
         shape = state.price.shape
 
-        def window(moments: Pool) -> Window:
+        def window(moments: PooledMoments) -> Window:
             mean, spread, stderr = (part[1:].reshape(shape) for part in (moments.mean, moments.spread, moments.stderr))
             return Window(mean - limit, spread, stderr)
 
@@ -134,8 +134,8 @@ def lagrangian(
         updates, inner_state = inner.update(updates, state.estimator, params, **extra)
         drawn, inner_state = collected(inner_state)
         memories = jnp.array(_MEMORIES) ** jnp.where(lone := drawn.effective <= 1, 1 / _STRETCH, 1)
-        moments = jax.vmap(Pool.pooled, (0, None, 0))(state.moments, drawn, memories)
-        now, smoothed, recent, whole = map(window, [drawn, *map(Pool._make, zip(*moments, strict=True))])
+        moments = jax.vmap(PooledMoments.pooled, (0, None, 0))(state.moments, drawn, memories)
+        now, smoothed, recent, whole = map(window, [drawn, *map(PooledMoments._make, zip(*moments, strict=True))])
         gauge = state.gauge.updated(now, smoothed, recent, whole, state.price)
         signal = Signal(
             now.violation, smoothed.violation, gauge.scale, _reward_scale(moments), jnp.where(lone, _PACE, 1)
@@ -176,7 +176,7 @@ def feasibility(run: Any) -> Feasibility:
     return found[0]
 
 
-def _reward_scale(moments: Pool) -> Array:
+def _reward_scale(moments: PooledMoments) -> Array:
     """Returns the reward's spread over the run. Until it has varied that is 1, or its size if it is in small units."""
     spread, size = moments.spread[-1, 0], jnp.abs(moments.mean[-1, 0])
     return jnp.where(spread > 0, spread, jnp.where((size > 0) & (size < 1e-3), size, 1))

@@ -15,21 +15,21 @@ from regrew.constraints.expansion import Expansion
 from regrew.constraints.linear import Operator, dot, truncated_cg
 from regrew.constraints.optimality import subgradient
 from regrew.constraints.program import Program
-from regrew.constraints.scaled import Scaled
+from regrew.constraints.scaled import ScaledProgram
 from regrew.core.types import Array, Scalar
 from regrew.prox.solvers import largest
 
 _TRIALS = 30
 
 
-def penalty_term(program: Program | Scaled, anchors: Array, penalties: Scalar, constraints: Array) -> Array:
+def penalty_term(program: Program | ScaledProgram, anchors: Array, penalties: Scalar, constraints: Array) -> Array:
     """Returns Σ (clip(λ + ρc)² − λ²) / 2ρ, factored since a difference of squares would cancel."""
     felt = jnp.maximum(constraints, jnp.where(program.is_inequality, -anchors / penalties, -jnp.inf))
     return dot(felt, anchors + penalties * felt / 2)
 
 
 class Merit(NamedTuple):
-    program: Scaled
+    program: ScaledProgram
     anchors: Array
     penalties: Scalar
 
@@ -121,7 +121,7 @@ class _Trial(NamedTuple):
 
 
 def _proximal_direction(
-    program: Scaled,
+    program: ScaledProgram,
     x: Array,
     gradient: Array,
     hessian: Operator,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from regrew.constraints.tracing import ravel, traced
+from regrew.constraints.tracing import hoisted, ravel
 from regrew.core.parts import Part, static
 from regrew.core.types import Array, Params
 from regrew.prox import Regularizer, leaves
@@ -50,11 +50,11 @@ def nonsmooth_of(regularizer: Any, x: Params) -> Nonsmooth:
         raise ValueError(f"regularizer must be convex; got {regularizer}. State such a set as a constraint")
     sizes = tuple(leaf.size for leaf in jax.tree.leaves(x))
     if not isinstance(regularizer, Regularizer):
-        prox = traced(lambda x, steps: regularizer.prox(x, ravel(steps)[0]), x, x)
-        return Nonsmooth(traced(regularizer.value, x), prox, sizes, (tuple(range(len(sizes))),), is_set=False)
+        prox = hoisted(lambda x, steps: regularizer.prox(x, ravel(steps)[0]), x, x)
+        return Nonsmooth(hoisted(regularizer.value, x), prox, sizes, (tuple(range(len(sizes))),), is_set=False)
     value, prox = Partial(Regularizer.value, regularizer), Partial(_prox, regularizer)
     if any(term.traits.foreign for term in regularizer.terms):
-        value, prox = traced(value, x), traced(prox, x, x)
+        value, prox = hoisted(value, x), hoisted(prox, x, x)
     paths = list(leaves.flatten(x))
     shared = tuple(tuple(map(paths.index, block)) for block in _coupled(regularizer, x))
     return Nonsmooth(value, prox, sizes, shared, all(term.traits.constraint for term in regularizer.terms))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.constraints.program import Function, Program, program_of
-from regrew.constraints.scaled import Scaled
+from regrew.constraints.scaled import ScaledProgram
 from regrew.constraints.tracing import ravel
 from regrew.core import checks, programs
 from regrew.core.params import as_params
@@ -102,6 +102,6 @@ def residuals(program: Program, x: Array, constraints: Array, multipliers: Array
     )
 
 
-def subgradient(program: Program | Scaled, z: Array, step: Scalar) -> Array:
+def subgradient(program: Program | ScaledProgram, z: Array, step: Scalar) -> Array:
     """Returns (z − prox_{sG}(z)) / s, which lies in ∂G at that prox."""
     return (z - program.prox(z, step)) / step

@@ -8,7 +8,7 @@ from regrew.core import moments
 from regrew.core.types import Array, Scalar
 
 
-class Pool(NamedTuple):
+class PooledMoments(NamedTuple):
     """Weighted moments of samples. Arrays have one entry for each channel: the reward, then each cost."""
 
     weight: Array  # a scalar; each sample counts 1 when it is new
@@ -17,16 +17,16 @@ class Pool(NamedTuple):
     effective: Array  # a scalar: the number of equally weighted samples whose mean is as precise
 
     @staticmethod
-    def none(channels: int) -> "Pool":
+    def none(channels: int) -> "PooledMoments":
         zero, zeros = jnp.zeros((), float), jnp.zeros(channels, float)
-        return Pool(zero, zeros, zeros, zero)
+        return PooledMoments(zero, zeros, zeros, zero)
 
-    def pooled(self, new: "Pool", memory: Scalar = 1.0) -> "Pool":
+    def pooled(self, new: "PooledMoments", memory: Scalar = 1.0) -> "PooledMoments":
         """Returns the moments of both sets of samples, with these samples' weights multiplied by `memory`."""
         weight = memory * self.weight + new.weight
         share = new.weight / moments.unit(weight)
         effective = 1 / ((1 - share) ** 2 / jnp.maximum(self.effective, 1) + share**2 / jnp.maximum(new.effective, 1))
-        return Pool(weight, *moments.pooled(self[1:3], new[1:3], share), effective)
+        return PooledMoments(weight, *moments.pooled(self[1:3], new[1:3], share), effective)
 
     @property
     def spread(self) -> Array:

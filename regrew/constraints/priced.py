@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from regrew.constraints.pool import Pool
+from regrew.constraints.pool import PooledMoments
 from regrew.core import moments
 from regrew.core.params import PolicyParams
 from regrew.core.reports import Report, find, replaced
@@ -36,16 +36,16 @@ def unpaired(pair: Params) -> tuple[Params, Array]:
 
 class Memory(NamedTuple):
     own: Tree  # the wrapped problem's
-    drawn: Pool  # of the samples since the prices last moved
+    drawn: PooledMoments  # of the samples since the prices last moved
 
 
-def collected(state: Tree) -> tuple[Pool, Tree]:
+def collected(state: Tree) -> tuple[PooledMoments, Tree]:
     """Returns the moments that an estimator's draws have left in its state, and the state without them."""
     if not (memories := find(Memory, state)):
         raise TypeError("estimator must keep the problem's memory in its state, as rg.score_function does")
-    drawn = functools.reduce(Pool.pooled, [memory.drawn for memory in memories])
+    drawn = functools.reduce(PooledMoments.pooled, [memory.drawn for memory in memories])
 
-    return drawn, replaced(Memory, lambda memory: memory._replace(drawn=Pool.none(drawn.mean.size)), state)
+    return drawn, replaced(Memory, lambda memory: memory._replace(drawn=PooledMoments.none(drawn.mean.size)), state)
 
 
 class Priced(Wrapper):
@@ -59,7 +59,7 @@ class Priced(Wrapper):
 
     def start(self, params: Params, lanes: Lanes) -> Memory:
         params, prices = unpaired(params)
-        return Memory(self.problem.start(params, lanes), Pool.none(1 + prices.size))
+        return Memory(self.problem.start(params, lanes), PooledMoments.none(1 + prices.size))
 
     def draw(self, params: Params, memory: Memory, key: Key, lanes: Lanes) -> tuple[Any, Memory, Report]:
         params, _ = unpaired(params)
@@ -73,7 +73,7 @@ class Priced(Wrapper):
         )  # not rounding
         # Segments report one mean for all lanes, so its error shows only from batch to batch.
         independent = 1 if self.traits.segmented else lanes.size
-        new = Pool(*(jnp.asarray(part, float) for part in (lanes.size, mean, variance, independent)))
+        new = PooledMoments(*(jnp.asarray(part, float) for part in (lanes.size, mean, variance, independent)))
         drawn = memory.drawn.pooled(new)
         cost = drawn.mean[1:].reshape(report.metrics["cost"].shape)
         return batch, Memory(own, drawn), report.with_metrics(cost=cost)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.constraints.nonsmooth import Nonsmooth, nonsmooth_of
-from regrew.constraints.tracing import ravel, traced
+from regrew.constraints.tracing import hoisted, ravel
 from regrew.core import checks
 from regrew.core.closures import Closure
 from regrew.core.devices import full_precision
@@ -119,7 +119,7 @@ def program_of(
             _constraints("equality", equality, x),
         )
 
-    functions, dtype = traced(evaluate, point), _dtype(point)
+    functions, dtype = hoisted(evaluate, point), _dtype(point)
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), functions.trace.shapes[1:])
     return Program(Layout(point, *shapes), functions, None if regularizer is None else nonsmooth_of(regularizer, point))
 

@@ -62,7 +62,7 @@ def chance(threshold: Scalar, probability: Scalar) -> RiskLimit:
     return RiskLimit(Exceeds(1, threshold), probability)
 
 
-def measured(problem: BaseProblem, limit: Any) -> tuple[BaseProblem, Any]:
+def with_risk_measures(problem: BaseProblem, limit: Any) -> tuple[BaseProblem, Any]:
     """Returns the problem with its costs measured as `limit` asks, and the bounds as numbers."""
     limits = limit if isinstance(limit, list | tuple) else [limit]
     if not any(isinstance(one, RiskLimit) for one in limits):

@@ -17,7 +17,7 @@ class Units(NamedTuple):
     constraints: Array
 
 
-class Scaled(NamedTuple):
+class ScaledProgram(NamedTuple):
     """A `Program` whose variables, objective and constraints are divided by their units."""
 
     program: Program

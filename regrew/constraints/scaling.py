@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from regrew.constraints.expansion import Expansion
 from regrew.constraints.program import Program
-from regrew.constraints.scaled import Scaled, Units
+from regrew.constraints.scaled import ScaledProgram, Units
 from regrew.core.types import Array
 from regrew.prox.solvers import largest
 
@@ -41,7 +41,7 @@ def first_scaling(program: Program, x0: Array) -> Scaling:
     return Scaling(units, x, widths, sizes, jnp.int32(0))
 
 
-def rescaled(scaling: Scaling, program: Scaled, at: Expansion) -> Scaling:
+def rescaled(scaling: Scaling, program: ScaledProgram, at: Expansion) -> Scaling:
     """Returns the scaling for the next iteration, given the derivatives in the present one.
 
     The first rounds measure the spans and the next ones balance the units. After that both follow the steps.
@@ -80,7 +80,7 @@ def rescaled(scaling: Scaling, program: Scaled, at: Expansion) -> Scaling:
     return scaling._replace(units=new, spans=spans, round=following)
 
 
-def _first_spans(scaling: Scaling, program: Scaled, at: Expansion) -> Array:
+def _first_spans(scaling: Scaling, program: ScaledProgram, at: Expansion) -> Array:
     """Returns the start's sizes, unless the program disagrees: a start may be near 0, or far from its own origin."""
     size, (typical, longest) = jnp.abs(at.x), _newton_distances(program, at)
     plausible = (typical <= _LEEWAY**2 * size) & (size <= _LEEWAY * longest)
@@ -102,7 +102,7 @@ def _later_spans(scaling: Scaling, at: Expansion) -> Array:
     return jnp.where(spans > 0, jnp.maximum(spans * jnp.clip(_LEEWAY * used, 1 / 16, 1), travel), largest(travel))
 
 
-def _balanced(program: Scaled, at: Expansion, objective: Array, spans: Array, trusted: Array) -> Array:
+def _balanced(program: ScaledProgram, at: Expansion, objective: Array, spans: Array, trusted: Array) -> Array:
     """Returns factors for the variables' units that even out their influence, and match the spans on average."""
     size, influence = jnp.abs(at.x), jnp.maximum(jnp.abs(at.gradient), at.curvatures) / objective
     # A constraint takes its unit from its variables, so it would keep an arbitrary unit of theirs as it is.
@@ -118,7 +118,7 @@ def _balanced(program: Scaled, at: Expansion, objective: Array, spans: Array, tr
     return jnp.clip(factors * _or(_geometric_mean(wanted), 1), low, high)
 
 
-def _newton_distances(program: Scaled, at: Expansion) -> tuple[Array, Array]:
+def _newton_distances(program: ScaledProgram, at: Expansion) -> tuple[Array, Array]:
     """Returns how far each variable alone must move to zero a constraint or an entry of the gradient.
 
     The first result is a typical such distance and the second is the longest. Both are 0 if there is none.

@@ -16,7 +16,7 @@ from regrew.constraints.descent import ISOLATED, RUNNING, SINGULAR, TOO_FAR, Sta
 from regrew.constraints.expansion import DENSE_UP_TO, SEED
 from regrew.constraints.optimality import KKT
 from regrew.constraints.program import Program
-from regrew.constraints.scaled import Scaled, Units
+from regrew.constraints.scaled import ScaledProgram, Units
 from regrew.constraints.scaling import first_scaling
 from regrew.constraints.status import Status
 from regrew.core.control import select
@@ -25,7 +25,7 @@ from regrew.core.types import Array, Scalar
 _KICK = 1e-2  # a perturbation's size, in the variables' units
 
 
-class Outcome(NamedTuple):
+class SearchEnd(NamedTuple):
     """Where the search ended. The point and the multipliers are in `units`."""
 
     x: Array
@@ -47,7 +47,7 @@ class _Search(NamedTuple):
     two_sided: Array  # whether G would let the opposite perturbation move as this one does
 
 
-def solve(program: Program, x0: Array, tolerance: Scalar, max_iterations: Scalar) -> Outcome:
+def solve(program: Program, x0: Array, tolerance: Scalar, max_iterations: Scalar) -> SearchEnd:
     directions = _directions(program, x0)
 
     def search_on(search: _Search) -> _Search:
@@ -88,12 +88,12 @@ def solve(program: Program, x0: Array, tolerance: Scalar, max_iterations: Scalar
         return _Search(following, best, survived, kick, search.restarted | retry, two_sided)
 
     scaling = first_scaling(program, x0)
-    scaled, start = Scaled(program, scaling.units), first_state(scaling)
+    scaled, start = ScaledProgram(program, scaling.units), first_state(scaling)
     search = _Search(start, start, jnp.int32(0), jnp.asarray(_KICK, x0.dtype), jnp.array(False), jnp.array(False))
     search = jax.lax.while_loop(lambda search: search.start.status == RUNNING, search_on, search)
     best = search.best
     results = best.status, KKT(*best.report[0]), KKT(*best.report[1]), best.iterations, search.start.products
-    return Outcome(best.x, best.multipliers, best.scaling.units, *results)
+    return SearchEnd(best.x, best.multipliers, best.scaling.units, *results)
 
 
 def _directions(program: Program, x: Array) -> Array:
@@ -105,7 +105,7 @@ def _directions(program: Program, x: Array) -> Array:
     return jnp.asarray([sign * row for row in rows for sign in (1, -1)], x.dtype)
 
 
-def _perturbed(program: Scaled, state: State, direction: Array, kick: Array) -> tuple[Array, Array]:
+def _perturbed(program: ScaledProgram, state: State, direction: Array, kick: Array) -> tuple[Array, Array]:
     """Moves x by `kick`, or by more if rounding would swallow that. What the gradient holds at a bound stays.
 
     Also says whether the opposite move is its mirror image, as it is unless a bound or a kink is weakly active.

@@ -19,7 +19,7 @@ def ravel(tree: Tree) -> Array:
 
 
 @full_precision()
-def traced(function: Callable[..., Tree], *args: Tree) -> Closure:
+def hoisted(function: Callable[..., Tree], *args: Tree) -> Closure:
     """Traces `function` as it is now. Two with custom derivatives are alike only if those are too, to second order."""
     closure = frozen(hoist(function, *args))
     if not closure.trace.has_custom_rules:

@@ -24,12 +24,12 @@ with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
 _MOST_PROGRAMS, _MOST_EMBEDDED_BYTES = 32, 2**16
 _LITTLE_WORK, _LONG_LOOP = 2**21, 32  # bytes that a program computes, and steps
-_Cache = collections.OrderedDict[Hashable, "Program"]
+_Cache = collections.OrderedDict[Hashable, "Executable"]
 _shared: _Cache = collections.OrderedDict()
 _by_owner: weakref.WeakKeyDictionary[Any, _Cache] = weakref.WeakKeyDictionary()
 
 
-class Program:
+class Executable:
     """A jitted function that refuses, before it first runs, to need more memory than the device has."""
 
     def __init__(self, function: Callable[..., Tree], **options: Any) -> None:
@@ -59,7 +59,7 @@ class Program:
 
 def program(
     function: Callable[..., Tree], closures: Tree, owner: Any = None, cpu: tuple[Any, ...] = (), **options: Any
-) -> Program:
+) -> Executable:
     """Returns `function` jitted for these closures.
 
     Args:
@@ -77,7 +77,7 @@ def program(
         cache = _Cache() if owner is None else _by_owner.setdefault(owner, _Cache())
     key = function, traces, cpu, devices.on_cpu(), *options.items()
     options["compiler_options"] = dict(cpu) if cpu and devices.on_cpu() else None
-    found = cache[key] = cache.pop(key, None) or Program(function, **options)
+    found = cache[key] = cache.pop(key, None) or Executable(function, **options)
     if len(cache) > _MOST_PROGRAMS:
         cache.popitem(last=False)
     return found

@@ -15,7 +15,7 @@ from regrew.core.params import is_number_list
 from regrew.core.types import Array, Key
 
 
-def compiled(method: Callable[..., Array]) -> Callable[..., Array]:
+def jit_method(method: Callable[..., Array]) -> Callable[..., Array]:
     """Spares an eager call its many dispatches. A user's subclass is no pytree, and runs as it is."""
     method = broadcasting(method)
     jitted = jax.jit(method, inline=True)
@@ -62,7 +62,7 @@ class Distribution(abc.ABC):
     @abc.abstractmethod
     def mode(self) -> Array: ...
 
-    @compiled
+    @jit_method
     def sample(self, key: Key) -> Array:
         return self.from_noise(self.noise(key))
 

@@ -13,7 +13,7 @@ from jax.scipy.special import erfc
 from regrew.core.checks import precise
 from regrew.core.parts import static
 from regrew.core.types import Array, Key
-from regrew.distributions.base import Distribution, compiled
+from regrew.distributions.base import Distribution, jit_method
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 _WIDE = math.log(100)  # a spread beside which a step of 1 is fine
@@ -45,11 +45,11 @@ class Normal(Distribution):
     def from_noise(self, noise: Any) -> Array:
         return precise(self.mean) + jnp.exp(self.log_std) * noise
 
-    @compiled
+    @jit_method
     def log_prob(self, x: Any) -> Array:
         return self._summed(self._log_density(x))
 
-    @compiled
+    @jit_method
     def mode(self) -> Array:
         return self.from_noise(0)
 
@@ -107,14 +107,14 @@ class ClippedNormal(Distribution):
     def from_noise(self, noise: Any) -> Array:
         return jnp.clip(self._normal.from_noise(noise), self.low, self.high)
 
-    @compiled
+    @jit_method
     def log_prob(self, x: Any) -> Array:
         x, normal = jnp.asarray(x), self._normal
         at_bound = (x <= self.low) | (x >= self.high)
         tail = jnp.where(self.low < self.high, normal._log_tail(x, x >= self.high), 0)
         return self._summed(jnp.where(at_bound, tail, normal._log_density(x)))
 
-    @compiled
+    @jit_method
     def mode(self) -> Array:
         return self.from_noise(0)
 
@@ -138,7 +138,7 @@ class RoundedNormal(ClippedNormal):
     def from_noise(self, noise: Any) -> Array:
         return jnp.round(super().from_noise(noise)).astype(jnp.int32)
 
-    @compiled
+    @jit_method
     def log_prob(self, x: Any) -> Array:
         x, normal = precise(x), self._normal
         # The mass is a difference of two tails, on the side where they are small.
@@ -180,7 +180,7 @@ class SquashedNormal(Distribution):
         raw = Normal(self.mean, self.log_std).from_noise(noise)
         return jnp.where(jnp.abs(raw) < 4, jnp.tanh(raw), jnp.sign(raw))
 
-    @compiled
+    @jit_method
     def log_prob(self, x: Any) -> Array:
         x = precise(x)
         inside = jnp.abs(x) < 1
@@ -192,6 +192,6 @@ class SquashedNormal(Distribution):
         log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
         return Normal(self.mean, self.log_std)._log_density(raw) - log_slope
 
-    @compiled
+    @jit_method
     def mode(self) -> Array:
         return self.from_noise(0)

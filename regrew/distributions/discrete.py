@@ -12,7 +12,7 @@ from regrew.core.checks import precise
 from regrew.core.control import fold
 from regrew.core.parts import static
 from regrew.core.types import Array, Key
-from regrew.distributions.base import Distribution, compiled
+from regrew.distributions.base import Distribution, jit_method
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +51,7 @@ class Categorical(Distribution):
         choice = jnp.argmax(self._masked() + noise, -1).astype(jnp.int32)
         return choice if self.start is None else choice + jnp.asarray(self.start, jnp.int32)
 
-    @compiled
+    @jit_method
     def log_prob(self, x: Any) -> Array:
         index = jnp.asarray(x) if self.start is None else jnp.asarray(x) - self.start
         log_probs = self.log_probs
@@ -59,7 +59,7 @@ class Categorical(Distribution):
         known = (index >= 0) & (index < log_probs.shape[-1])
         return self._summed(jnp.where(known, fold(jnp.add, jnp.where(chosen, log_probs, 0)), -jnp.inf))
 
-    @compiled
+    @jit_method
     def mode(self) -> Array:
         return self.from_noise(0)
 
@@ -101,13 +101,13 @@ class Bits(Distribution):
     def from_noise(self, noise: Any) -> Array:
         return (noise < jax.nn.sigmoid(precise(self.logits))).astype(jnp.int32)
 
-    @compiled
+    @jit_method
     def log_prob(self, x: Any) -> Array:
         logits, x = precise(self.logits), jnp.asarray(x)
         # Two functions of the logits serve a whole batch of samples.
         return self._summed(jnp.where(x, jax.nn.log_sigmoid(logits), jax.nn.log_sigmoid(-logits)))
 
-    @compiled
+    @jit_method
     def mode(self) -> Array:
         return self.from_noise(0.5)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from regrew.core.types import Array, Key, Scalar, Tree
 
 
-class Rows(NamedTuple):
+class Ring(NamedTuple):
     """A ring of steps, (lanes, rows, ...). A step's successor is in the next row, if that has the next `time`."""
 
     observation: Tree
@@ -31,12 +31,12 @@ class Sample(NamedTuple):
     known: Array  # false for a step that was truncated, whose successor was not kept
 
 
-def empty(step: Rows, rows: int) -> Rows:
+def empty(step: Ring, rows: int) -> Ring:
     """Returns a ring, from the shapes of one step of each lane."""
     return jax.tree.map(lambda leaf: jnp.zeros((len(leaf), rows, *leaf.shape[1:]), leaf.dtype), step)
 
 
-def written(ring: Rows, new: Rows, segments: Array) -> Rows:
+def written(ring: Ring, new: Ring, segments: Array) -> Ring:
     """Adds a (time, lanes) segment after the `segments` earlier ones, over the oldest."""
     length, rows = len(new.time), ring.time.shape[1]
     first = segments % (rows // length) * length
@@ -44,7 +44,7 @@ def written(ring: Rows, new: Rows, segments: Array) -> Rows:
     return jax.tree.map(lambda old, new: put(old, new.swapaxes(0, 1).astype(old.dtype), first, 1), ring, new)
 
 
-def positions(ring: Rows, segments: Array, length: int, keys: Key, shape: tuple[int, ...], reach: int) -> Array:
+def positions(ring: Ring, segments: Array, length: int, keys: Key, shape: tuple[int, ...], reach: int) -> Array:
     """Draws rows, (*shape, lanes), that have `reach` later ones. Each lane draws its own, so any split agrees.
 
     Half are from the newest quarter: those show where the policy goes now, and their later actions are like its own.
@@ -56,7 +56,7 @@ def positions(ring: Rows, segments: Array, length: int, keys: Key, shape: tuple[
     return (end - ages) % rows
 
 
-def sample(ring: Rows, position: Array, reach: int, discount: Scalar) -> Sample:
+def sample(ring: Ring, position: Array, reach: int, discount: Scalar) -> Sample:
     """Returns the steps at (count, lanes) positions, each with the rewards of up to `reach` steps."""
     lane, rows = jnp.arange(position.shape[-1]), ring.time.shape[1]
 

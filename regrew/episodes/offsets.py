@@ -18,7 +18,7 @@ class Offset(NamedTuple):
     values: Array
 
 
-def measured(rewards: Array, steps: Steps, horizon: int, lanes: Lanes) -> Offset:
+def common_offset(rewards: Array, steps: Steps, horizon: int, lanes: Lanes) -> Offset:
     """Returns the mean reward if that dwarfs the rewards' differences and no episode ends early, and otherwise 0."""
 
     def mean(values: Array) -> Array:

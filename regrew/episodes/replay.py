@@ -33,7 +33,7 @@ _IMAGE_UPDATES, _IMAGE_MINIBATCH = 4, 128  # since each costs several times as m
 _MOST_STEPS = 2**19  # that are kept. With half as many, a hopper forgot how it falls
 
 
-class Learned(NamedTuple):
+class CriticState(NamedTuple):
     """Each is one vector, so that an update is a few kernels, and not a few for each array."""
 
     weights: Array
@@ -44,7 +44,7 @@ class Learned(NamedTuple):
 class Memory(NamedTuple):
     lanes: base.PerLane  # each lane's cursor, its episode's totals so far, and its stored steps
     tally: tallies.Tally
-    critic: Learned
+    critic: CriticState
     observations: Tree  # the statistics that standardize what the critic sees
     offset: offsets.Offset
     size: Array  # the root mean square of each channel's rewards, which is the critic's unit
@@ -99,7 +99,7 @@ class Replay(Returns):
             raise ValueError(f"one batch takes {needed:,} bytes, and memory is {self.memory:,}; raise it")
         channels = row.rewards.shape[-1]
         weights = ravel_pytree(self._first_critic(problem, channels))[0]
-        critic = Learned(weights, weights.copy(), optax.scale_by_adam().init(weights))
+        critic = CriticState(weights, weights.copy(), optax.scale_by_adam().init(weights))
         own = base.PerLane((cursor, so_far, Scratch(buffer.empty(row, segments * self.length))))
         offset, size = offsets.Offset(jnp.zeros(channels)), jnp.zeros(channels)
         log_weight = exploration.first_log_weight()
@@ -178,7 +178,7 @@ class Replay(Returns):
 
         rewards, offset = problem.rewards(steps), memory.offset
         if horizon is not None:
-            offset = select(memory.segments == 0, offsets.measured(rewards, steps, horizon, lanes), offset)
+            offset = select(memory.segments == 0, offsets.common_offset(rewards, steps, horizon, lanes), offset)
             rewards = offsets.removed(offset, rewards, steps, horizon - 1 - steps.time, self._discount(problem))
         size = moments.root_mean_square(rewards, lambda values: lanes.mean(values.mean(0)))
         size = moments.blended(memory.size, size, 1 / (memory.segments + 1.0))
@@ -202,7 +202,7 @@ class Replay(Returns):
         unravel: Callable[[Array], Tree],
         key: Key,
         lanes: Lanes,
-    ) -> tuple[Learned, Visits]:
+    ) -> tuple[CriticState, Visits]:
         """Takes the critic's steps toward the policy's values, and returns the states that it drew."""
         ring, critic, reach = memory.lanes.rows[2].held, self.critic, min(_REACH, self.length - 1)
         usual = _IMAGE_MINIBATCH if problem.runner.policy.critic_view.has_images else _MINIBATCH
@@ -213,7 +213,7 @@ class Replay(Returns):
         situation = functools.partial(self._situation, problem, params, memory.observations)
         rate = learning_rate(self.updates, memory.informed)
 
-        def update(learned: Learned, draws: tuple[Array, Array | None]) -> tuple[Learned, Visits]:
+        def update(learned: CriticState, draws: tuple[Array, Array | None]) -> tuple[CriticState, Visits]:
             position, noise = draws
             drawn = buffer.sample(ring, position, reach, self._discount(problem))
             shares, steps = lanes.shares(drawn.known.T.astype(float)).T.ravel() / count, _rows(drawn)
@@ -232,7 +232,7 @@ class Replay(Returns):
             weights = learned.weights - rate * direction  # pyright: ignore
             options = None if options is None else options.reshape(*position.shape, *options.shape[1:])
             target = learned.target + _FOLLOWING * (weights - learned.target)
-            return Learned(weights, target, optimizer), Visits(drawn.observation, drawn.time, noise, options)
+            return CriticState(weights, target, optimizer), Visits(drawn.observation, drawn.time, noise, options)
 
         learned, visits = jax.lax.scan(update, memory.critic, (positions, noise))
         return learned, _rows(visits)
@@ -248,10 +248,10 @@ class Replay(Returns):
     def _discount(self, problem: Episodes) -> Array:
         return jnp.minimum(checks.floating(problem.clock.discount), self.decay)
 
-    def _rows(self, problem: Episodes, steps: Steps, rewards: Array) -> buffer.Rows:
+    def _rows(self, problem: Episodes, steps: Steps, rewards: Array) -> buffer.Ring:
         """The stated return ends at the time limit, so the critic, which knows the time left, counts nothing later."""
         last = steps.terminated | (steps.time + 1 == (problem.clock.horizon or 0))
-        return buffer.Rows(steps.observation, steps.action, rewards, steps.time, last)
+        return buffer.Ring(steps.observation, steps.action, rewards, steps.time, last)
 
     def _situation(
         self, problem: Episodes, params: Params, statistics: Tree, observation: Tree, time: Array

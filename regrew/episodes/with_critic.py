@@ -122,7 +122,7 @@ class WithCritic(Returns):
         rewards, horizon = problem.rewards(steps), problem.clock.horizon
         if learned.offset is None or horizon is None:
             return rewards, None
-        offset = select(learned.batches == 0, offsets.measured(rewards, steps, horizon, lanes), learned.offset)
+        offset = select(learned.batches == 0, offsets.common_offset(rewards, steps, horizon, lanes), learned.offset)
         discount = self.settings(learned)[1] * problem.clock.discount
         left = horizon - 1 - steps.time
         if problem.traits.segmented:  # whose critic plans past the time limit

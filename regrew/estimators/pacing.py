@@ -20,7 +20,7 @@ from regrew.core.types import Array, Method, Params, Scalar, Tree
 _MOMENTUM_STEPS = 2.5  # an optimizer's momentum alone makes windows of n steps agree by about this over n
 
 
-class Window(NamedTuple):
+class MoveWindow(NamedTuple):
     """A stretch of steps."""
 
     first: Array
@@ -32,7 +32,7 @@ class State(NamedTuple):
     inner: Tree
     taken: Array
     rate: Array
-    window: Window | None
+    window: MoveWindow | None
     ceiling: Array
     report: Report
 
@@ -77,7 +77,9 @@ def paced(
 
     def init(params: Params) -> State:
         point, first = trained(watched(as_params(params))), jnp.float32(rate)
-        window = None if ceiling else Window(jnp.int32(0), jax.tree.map(jnp.copy, point), optax.tree.zeros_like(point))
+        window = (
+            None if ceiling else MoveWindow(jnp.int32(0), jax.tree.map(jnp.copy, point), optax.tree.zeros_like(point))
+        )
         report = Report({"learning_rate": first.copy()})  # each array its own, so that the state can be donated
         return State(make(rate).init(params), jnp.int32(0), first, window, first.copy(), report)
 
@@ -109,7 +111,7 @@ def _compared(state: State, point: Params, lengths: Tree) -> State:
     agreement = _cosine(*moves) - 1 / 6 - _MOMENTUM_STEPS / length
     factor = ((first + length) / jnp.maximum(first, length)) ** (3 * agreement)
     ceiling = (jnp.minimum(state.ceiling, 2 * state.rate) * factor).astype(jnp.float32)
-    ended = Window(state.taken, point, move), ceiling
+    ended = MoveWindow(state.taken, point, move), ceiling
     window, ceiling = select(state.taken == first + length, ended, (state.window, state.ceiling))
     return state._replace(window=window, ceiling=ceiling)
 

@@ -69,7 +69,7 @@ def page(
     return by_coin(recursion, refresh_probability, recursion.corrected)
 
 
-class Plan(NamedTuple):
+class Steering(NamedTuple):
     """Roughness, noise and gearing have units, and are kept as `moments.square` gives them."""
 
     roughness: Array  # a correction's variance over a plain sample's, for each unit of ‖θ⁺ − θ‖²
@@ -91,7 +91,7 @@ def _steered(recursion: Recursion) -> Method:
     floor, budget = (0, large) if exact else (1, 4 * large)  # a refresh's own error, and the samples between two
 
     def init(params: Params) -> State:
-        return recursion.init(params)._replace(plan=Plan(*jnp.array([0, 0, 0, 0, -1e38], jnp.float32)))
+        return recursion.init(params)._replace(plan=Steering(*jnp.array([0, 0, 0, 0, -1e38], jnp.float32)))
 
     def correct(state: State, params: Params, key: Key, parts: Array, length: Array) -> State:
         def add_part(loop: tuple[State, Params, Array], index: Array) -> tuple[State, Params, Array]:
@@ -123,7 +123,7 @@ def _steered(recursion: Recursion) -> Method:
         roughness = jax.lax.stop_gradient(jnp.where(length > 0, moments.square(blended), roughness))
         error = floor + error + _added(roughness, length) * coarseness
         error = (1 - share) ** 2 * error + share**2 * coarseness - floor
-        plan = Plan(roughness, error, spent + parts * part, noise, gearing)
+        plan = Steering(roughness, error, spent + parts * part, noise, gearing)
         corrected = optax.tree.add_scale(state.estimate, 1 / parts, sums[1])
         estimate = optax.tree.add_scale(optax.tree.scale(1 - share, corrected), share / parts, sums[0])
         estimate = optax.tree.cast_like(estimate, params)
@@ -145,14 +145,14 @@ def _steered(recursion: Recursion) -> Method:
             moments.root(state.plan.roughness) * jnp.where(state.plan.spent > 0, 1, 0.9**0.5),
             jnp.float32(0),
         )
-        fresh = Plan(moments.square(roughness), zero, zero, state.plan.noise, gearing)
+        fresh = Steering(moments.square(roughness), zero, zero, state.plan.noise, gearing)
         state = branch(refresh, recursion.refreshed, lambda state, *_: state, state, params, key)
         return state._replace(plan=select(refresh, fresh, state.plan))
 
     return recursive(init, advance)
 
 
-def _allowance(plan: Plan, length: Array) -> Array:
+def _allowance(plan: Steering, length: Array) -> Array:
     """Returns the variance that corrections may add, over a refresh's: 1, or more far from a stationary point.
 
     The distance is judged by θ's move, since with a regularizer ∇J stays long at the optimum.

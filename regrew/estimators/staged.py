@@ -20,7 +20,7 @@ _GAIN = 0.03  # the share of all its progress by which a window must beat the be
 _PATIENCE = 2  # windows
 
 
-class Progress(NamedTuple):
+class RewardWindows(NamedTuple):
     """Mean rewards over successive windows of steps, each less the `first` reward."""
 
     first: Array
@@ -45,7 +45,7 @@ class Muted(NamedTuple):
 class State(NamedTuple):
     stages: tuple[Tree, Tree]
     stage: Stage
-    progress: Progress
+    progress: RewardWindows
     report: Report
 
 
@@ -81,7 +81,7 @@ def staged(first: Method, second: Method, *, after: Scalar, trial: Scalar | None
         if not all({"samples", "env_steps"} <= reports.merged(stage).counts.keys() for stage in stages):
             raise TypeError("staged takes two whole methods, each with an estimator in it")
         zero, end, none = jnp.zeros(()), jnp.minimum(after, trial).astype(float) / _GROWTH**_PATIENCE, jnp.int32(0)
-        progress = Progress(zero, zero, zero, end, zero - jnp.inf, none, none)
+        progress = RewardWindows(zero, zero, zero, end, zero - jnp.inf, none, none)
         progress, report = jax.tree.map(jnp.copy, (progress, _report(stages, jnp.array(False))))  # to be donated
         return State(_retyped(stages, Report, Muted), Stage(jnp.array(False)), progress, report)
 
@@ -124,7 +124,7 @@ def _report(stages: tuple[Tree, ...], switched: Array) -> Report:
     return report._replace(counts=second.after(first).counts).with_metrics(stage=1 + jnp.asarray(switched, jnp.int32))
 
 
-def _followed(progress: Progress, old: Report, new: Report) -> Progress:
+def _followed(progress: RewardWindows, old: Report, new: Report) -> RewardWindows:
     """Adds a step's samples to the window, and judges the window if it has ended."""
     samples = new.counts["samples"].minus(old.counts["samples"]).approximate()
     reward = jax.lax.stop_gradient(new.metrics["reward"]).astype(float)
@@ -135,7 +135,7 @@ def _followed(progress: Progress, old: Report, new: Report) -> Progress:
     steps, mean = new.counts["env_steps"].approximate(), progress.total / jnp.maximum(progress.samples, 1)
     stalled = jnp.where(mean - progress.best > _GAIN * jnp.abs(mean), 0, progress.stalled + 1)
     worse, zero = jnp.where(mean < 0, progress.worse + 1, 0), jnp.zeros(())
-    judged = Progress(first, zero, zero, progress.end * _GROWTH, jnp.maximum(mean, progress.best), stalled, worse)
+    judged = RewardWindows(first, zero, zero, progress.end * _GROWTH, jnp.maximum(mean, progress.best), stalled, worse)
     return select((steps >= progress.end) & (progress.samples > 0), judged, progress)
 
 

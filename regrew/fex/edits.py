@@ -66,7 +66,7 @@ class Editor:
                 at_root = edit.kind == Kind.WAVE or (edit.kind == Kind.GROW and self.random.random() < _AT_ROOT)
                 path, old = places[-1 if at_root else edit.place % len(places)]
                 new = self._changed(old, edit, parent)
-                tree = new and trees.replaced(places[-1][1], path, new)
+                tree = new and trees.with_subtree(places[-1][1], path, new)
         return tree if tree and np.isfinite(np.array(trees.constants(tree), float)).all() else None
 
     def _changed(self, old: Node, edit: Edit, parent: Node) -> Node | None:

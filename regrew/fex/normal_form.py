@@ -16,7 +16,7 @@ class _Term(NamedTuple):
     coefficient: Constant
 
 
-def normalized(tree: Node, points: np.ndarray, invertible: bool) -> Node:
+def in_normal_form(tree: Node, points: np.ndarray, invertible: bool) -> Node:
     """Returns the same function, with constants moved outward so that those left behind are exactly 0 or ±1.
 
     Args:

@@ -44,7 +44,7 @@ class Pool:
         self.scored += len(starts)
         fitted = self.fit(starts, SHORT)
         scores = [self._score(candidate, len(self.fit.loss.fitted)) for candidate in fitted]
-        gains = [score - self._best(trees.length(c.tree)) for c, score in zip(fitted, scores, strict=True)]
+        gains = [score - self._best(trees.symbol_count(c.tree)) for c, score in zip(fitted, scores, strict=True)]
         hopeful = [(c.tree, score) for c, score in zip(fitted, scores, strict=True) if self._is_hopeful(c.tree, score)]
         further = self.fit([tree for tree, _ in hopeful], Effort(40, 1e-3, self.fit.loss.fitted))
         for candidate, (_, first_score) in zip(further, hopeful, strict=True):
@@ -75,7 +75,7 @@ class Pool:
         return max((own[0].first_score for length, own in self.members.items() if length <= longest), default=0)
 
     def _is_hopeful(self, tree: Node, score: float) -> bool:
-        length, shape = trees.length(tree), trees.shape(tree)
+        length, shape = trees.symbol_count(tree), trees.shape(tree)
         members = self.members.get(length, [])
         rivals = [member for member in members if trees.shape(member.candidate.tree) == shape] or members[KEPT - 1 :]
         bar = max(self._best(length - 1) - _SLACK, *(rival.first_score + 0.01 for rival in rivals), 0)
@@ -83,7 +83,7 @@ class Pool:
 
     def _keep(self, new: Member) -> None:
         if new.candidate.loss < math.inf:
-            length, best = trees.length(new.candidate.tree), {}
+            length, best = trees.symbol_count(new.candidate.tree), {}
             for member in sorted([new, *self.members.get(length, [])], key=lambda member: -member.score):
                 best.setdefault(trees.shape(member.candidate.tree), member)
             self.members[length] = list(best.values())[:KEPT]

@@ -8,7 +8,7 @@ import numpy as np
 
 from regrew.fex import numbers, trees
 from regrew.fex.fitting import Candidate, Effort, Fitter
-from regrew.fex.normal_form import normalized
+from regrew.fex.normal_form import in_normal_form
 from regrew.fex.operators import INVERSE
 from regrew.fex.standards import Standard, description
 from regrew.fex.trees import Constant, Node
@@ -43,7 +43,7 @@ class Refiner:
         node = node._replace(
             operator=space.unary[space.indices[name]], children=(child._replace(shift=child.shift + turn),)
         )
-        return self._shortened(self._refitted(trees.replaced(candidate.tree, path, node), 5))
+        return self._shortened(self._refitted(trees.with_subtree(candidate.tree, path, node), 5))
 
     def _shortened(self, candidate: Candidate) -> Candidate:
         candidate = self._tidied(candidate)
@@ -131,7 +131,7 @@ class Refiner:
         if not candidate.loss < np.inf:
             return candidate
         with np.errstate(all="ignore"):
-            tree = normalized(candidate.tree, self.points, INVERSE.name in self.fit.space.indices)
+            tree = in_normal_form(candidate.tree, self.points, INVERSE.name in self.fit.space.indices)
         return self._refitted(tree, 5)
 
     def _refitted(self, tree: Node, iterations: int) -> Candidate:

@@ -173,7 +173,7 @@ class _Search:
             self._show(bar)
         if not self.findings.exact:
             self.findings.update(thorough=True)
-        if self.findings.exact and trees.length(self.findings.found[0].tree) >= _LONG:
+        if self.findings.exact and trees.symbol_count(self.findings.found[0].tree) >= _LONG:
             self._shorten(space, end)
 
     def _shorten(self, space: Space, end: float) -> None:

@@ -59,11 +59,11 @@ def mapped(function: Callable[[Node], Node], tree: Node) -> Node:
     return function(tree._replace(children=tuple(mapped(function, child) for child in tree.children)))
 
 
-def replaced(tree: Node, path: Path, new: Node) -> Node:
+def with_subtree(tree: Node, path: Path, new: Node) -> Node:
     if not path:
         return new
     children = list(tree.children)
-    children[path[0]] = replaced(children[path[0]], path[1:], new)
+    children[path[0]] = with_subtree(children[path[0]], path[1:], new)
     return tree._replace(children=tuple(children))
 
 
@@ -92,7 +92,7 @@ def shape(tree: Node) -> tuple[Any, ...]:
     return tree.operator.name, *(sorted(children) if tree.operator.commutative else children)
 
 
-def length(tree: Node) -> int:
+def symbol_count(tree: Node) -> int:
     """Counts the leaves and the operators of one argument."""
     return 0 if tree.is_constant else sum(len(node.children) < 2 for node in nodes(tree))
 

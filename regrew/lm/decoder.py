@@ -14,7 +14,7 @@ from regrew.core import devices
 from regrew.core.parts import static
 from regrew.core.types import Array, Key
 from regrew.lm.architecture import EMBEDDING, HEAD, LAYERS, Architecture
-from regrew.lm.network import Network, Weights
+from regrew.lm.network import TunableModel, Weights
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 _KEPT = "linear"  # what a gradient keeps of a layer; the cheap rest is recomputed
@@ -36,7 +36,7 @@ class Cache(NamedTuple):
     filled: Array
 
 
-class Decoder(Network):
+class Decoder(TunableModel):
     """Activations are float32. Layers are stacked, so that one is compiled.
 
     Attributes:

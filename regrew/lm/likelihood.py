@@ -15,7 +15,7 @@ import optax
 from regrew.core import checks, devices
 from regrew.core.types import Array, Tree
 from regrew.distributions.sequences import token_log_probs
-from regrew.lm.network import Network, Weights, is_floating
+from regrew.lm.network import TunableModel, Weights, is_floating
 
 _CPU_WIDTH, _ACCELERATOR_WIDTH = 128, 1024  # tokens that make a product worth reading the weights for
 
@@ -65,11 +65,11 @@ def _laid_out(values: Array, places: Array, shape: tuple[int, ...]) -> Array:
     return jnp.zeros(shape, values.dtype).ravel().at[places].set(values, mode="drop").reshape(shape)
 
 
-def _prefill(network: Network, texts: Texts) -> Tree:
+def _prefill(network: TunableModel, texts: Texts) -> Tree:
     return network.prefill(texts.prompt[:-1], texts.mask[:-1], 0 if network.packs else texts.tokens.shape[1])
 
 
-def _row(temperature: float, network: Network, cache: Tree, packed: _Packed, row: Array) -> Array:
+def _row(temperature: float, network: TunableModel, cache: Tree, packed: _Packed, row: Array) -> Array:
     logits = network.logits(cache, packed.inputs[row], packed.positions[row])
     return token_log_probs(checks.precise(logits) / temperature, packed.targets[row]).astype(float)
 
@@ -85,7 +85,7 @@ def _over_prompts(visit: Callable[[Array, Texts, Any], Any], texts: Texts, start
     return jax.lax.fori_loop(0, wanted.sum(), body, start)
 
 
-def log_probs(temperature: float, network: Network, texts: Texts) -> Array:
+def log_probs(temperature: float, network: TunableModel, texts: Texts) -> Array:
     """Returns each token's log-probability, (prompts, answers, length), and 0 after an answer's end."""
 
     def visit(index: Array, texts: Texts, found: Array) -> Array:
@@ -101,16 +101,18 @@ def log_probs(temperature: float, network: Network, texts: Texts) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def tuned_log_probs(temperature: float, network: Network, params: Weights, texts: Texts) -> Array:
+def tuned_log_probs(temperature: float, network: TunableModel, params: Weights, texts: Texts) -> Array:
     """`log_probs` with a gradient in `params`. That makes its own forward pass, so an unused value costs nothing."""
     return log_probs(temperature, network.tuned(params), texts)
 
 
-def _forward(temperature: float, network: Network, params: Weights, texts: Texts) -> tuple[Array, Any]:
+def _forward(temperature: float, network: TunableModel, params: Weights, texts: Texts) -> tuple[Array, Any]:
     return log_probs(temperature, network.tuned(params), texts), (network, params, texts)
 
 
-def _backward(temperature: float, kept: tuple[Network, Weights, Texts], slopes: Array) -> tuple[None, Weights, None]:
+def _backward(
+    temperature: float, kept: tuple[TunableModel, Weights, Texts], slopes: Array
+) -> tuple[None, Weights, None]:
     network, params, texts = kept[0].for_gradient(), *kept[1:]
 
     def visit(index: Array, texts: Texts, total: Weights) -> Weights:

@@ -10,7 +10,7 @@ from regrew.core import checks
 from regrew.core.arrays import frozen
 from regrew.core.parts import Part, static
 from regrew.distributions.sequences import CausalModel, end_tokens
-from regrew.lm.network import Network, Plugged
+from regrew.lm.network import Plugged, TunableModel
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class Model(Part):
     ['aaa']
     """
 
-    network: Network
+    network: TunableModel
     tokenizer: Any = static()
     _: dataclasses.KW_ONLY
     end: Any = static(default=None)
@@ -59,7 +59,7 @@ class Model(Part):
         if not isinstance(self.network, CausalModel):
             raise TypeError(f"network must be a rg.distributions.CausalModel; got {type(self.network).__name__}")
         self._set(
-            network=self.network if isinstance(self.network, Network) else Plugged(frozen(self.network)),
+            network=self.network if isinstance(self.network, TunableModel) else Plugged(frozen(self.network)),
             end=end_tokens(self.tokenizer.eos_token_id if self.end is None else self.end),
             context=None if self.context is None else checks.count("context", self.context),
         )

@@ -15,7 +15,7 @@ from regrew.distributions.sequences import CausalModel
 Weights = dict[str, Array]
 
 
-class Network(CausalModel):
+class TunableModel(CausalModel):
     """What a problem asks of a model. Its parameters are a change to the frozen weights, which is nil at first.
 
     Attributes:
@@ -57,7 +57,7 @@ class Network(CausalModel):
         return self.extend(cache, tokens)[0]
 
 
-class Plugged(Network):
+class Plugged(TunableModel):
     """A user's own model. Every floating array in it is a weight."""
 
     model: CausalModel

@@ -9,11 +9,11 @@ from regrew.core.closures import hoist
 from regrew.core.types import Array, Key
 from regrew.distributions.sequences import Sequences
 from regrew.lm.likelihood import Texts
-from regrew.lm.network import Network
+from regrew.lm.network import TunableModel
 
 
 def answers(
-    network: Network,
+    network: TunableModel,
     prompts: Array,
     masks: Array,
     keys: Key,

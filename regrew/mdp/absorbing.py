@@ -21,7 +21,7 @@ _SMALL = 500
 _MAX_PRODUCTS = 300
 
 
-def on_host(function: Callable[..., Tree], like: Tree, *args: Tree) -> Tree:
+def with_numpy(function: Callable[..., Tree], like: Tree, *args: Tree) -> Tree:
     """Returns `function(*args)`, which takes NumPy arrays, in the shapes and dtypes of `like`. It can be traced."""
     args = jax.lax.stop_gradient(jax.tree.map(jnp.asarray, args))
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)

@@ -124,13 +124,13 @@ def _total(kernel: AnyKernel, pay: Array) -> Array:
         gains, losses = np.maximum(pay, 0).sum(axis=1), np.maximum(-pay, 0).sum(axis=1)
         return absorbing.limits(to_matrix(kernel), gains, losses, resolution)
 
-    limits, moving = absorbing.on_host(classify, (rewards, rewards > 0), kernel, pay)
+    limits, moving = absorbing.with_numpy(classify, (rewards, rewards > 0), kernel, pay)
 
     def solve(target: Array, transpose: bool) -> Array:
         def with_scipy(kernel: AnyKernel, moving: Any, target: Any) -> Any:
             return absorbing.solver(to_matrix(kernel), moving, transpose)(target)
 
-        return absorbing.on_host(with_scipy, target, kernel, moving, target)
+        return absorbing.with_numpy(with_scipy, target, kernel, moving, target)
 
     return limits + jax.lax.custom_linear_solve(
         lambda values: values - moving * kernel.expect(values),

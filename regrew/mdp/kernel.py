@@ -21,7 +21,7 @@ def take(table: Array, indices: Array) -> Array:
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Some rows of a kernel, padded to one width. The row of a state and an action is state·A + action."""
 
     rows: Any  # (R,), ascending
@@ -41,7 +41,7 @@ class Kernel(NamedTuple):
     next_states: Array | None
 
     @property
-    def long_rows(self) -> tuple[Block, ...]:
+    def long_rows(self) -> tuple[RowBlock, ...]:
         return ()
 
     def expect(self, values: Array) -> Array:
@@ -109,7 +109,7 @@ class Ragged(NamedTuple):
 
     probabilities: Array
     next_states: Array
-    long_rows: tuple[Block, ...]
+    long_rows: tuple[RowBlock, ...]
 
     @property
     def short(self) -> Kernel:
@@ -143,10 +143,10 @@ class Ragged(NamedTuple):
             flat = flat.at[block.rows[:, None], block.next_states].add(block.probabilities)
         return flat.reshape(table.shape)
 
-    def _states(self, block: Block) -> Array:
+    def _states(self, block: RowBlock) -> Array:
         return block.rows // math.prod(self.probabilities.shape[1:-1])
 
-    def _plus_long(self, means: Array, outcomes: Callable[[Block], Array]) -> Array:
+    def _plus_long(self, means: Array, outcomes: Callable[[RowBlock], Array]) -> Array:
         flat = means.ravel()
         for block in self.long_rows:
             flat = flat.at[block.rows].add(jnp.sum(block.probabilities * outcomes(block), axis=-1))
@@ -155,7 +155,7 @@ class Ragged(NamedTuple):
     def _chain(self, short: Kernel, policy: Array) -> "Ragged":
         assert short.next_states is not None
         long_rows = tuple(
-            Block(self._states(block), policy.ravel()[block.rows, None] * block.probabilities, block.next_states)
+            RowBlock(self._states(block), policy.ravel()[block.rows, None] * block.probabilities, block.next_states)
             for block in self.long_rows
         )
         return Ragged(short.probabilities, short.next_states, long_rows)
@@ -164,12 +164,12 @@ class Ragged(NamedTuple):
 AnyKernel = Kernel | Ragged
 
 
-def blocks(kernel: AnyKernel) -> list[Block]:
+def blocks(kernel: AnyKernel) -> list[RowBlock]:
     """Returns all of a kernel's entries: first its main table, whose rows keep their shape, then its long rows."""
     *shape, width = kernel.probabilities.shape
     next_states = np.arange(width, dtype=np.int32) if kernel.next_states is None else kernel.next_states
     rows = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
-    return [Block(rows, kernel.probabilities, next_states), *kernel.long_rows]
+    return [RowBlock(rows, kernel.probabilities, next_states), *kernel.long_rows]
 
 
 def row_sums(kernel: AnyKernel, tables: Sequence[Any]) -> Any:

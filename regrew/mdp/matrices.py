@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from regrew.mdp.kernel import AnyKernel, Block, Kernel, Ragged, blocks
+from regrew.mdp.kernel import AnyKernel, Kernel, Ragged, RowBlock, blocks
 from regrew.mdp.tables import as_table, require_real
 
 # Padding makes a kernel's main table, and each group of its long rows, at most this many times their entries.
@@ -51,10 +51,10 @@ def to_kernel(matrix: Any) -> AnyKernel:
     matrix.eliminate_zeros()
     lengths, states = np.diff(matrix.indptr), matrix.shape[1]
 
-    def padded(rows: np.ndarray, counts: np.ndarray) -> Block:
+    def padded(rows: np.ndarray, counts: np.ndarray) -> RowBlock:
         filled = np.arange(max(counts.max(), 1)) < counts[:, None]
         entries = (matrix.indptr[rows, None] + np.arange(filled.shape[1]))[filled]
-        block = Block(rows.astype(np.int32), np.zeros(filled.shape, matrix.dtype), np.zeros(filled.shape, np.int32))
+        block = RowBlock(rows.astype(np.int32), np.zeros(filled.shape, matrix.dtype), np.zeros(filled.shape, np.int32))
         block.probabilities[filled], block.next_states[filled] = matrix.data[entries], matrix.indices[entries]
         return block
 

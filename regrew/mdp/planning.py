@@ -225,7 +225,7 @@ def _solve_total(mdp: Tabular, temperature: Scalar, tolerance: Scalar | None, ma
             return failed
 
     if checks.is_traced((mdp, temperature, tolerance)):
-        return absorbing.on_host(run_or_fail, failed, mdp, temperature, tolerance)
+        return absorbing.with_numpy(run_or_fail, failed, mdp, temperature, tolerance)
     found = run(mdp, temperature, tolerance)
     return jax.device_put(jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), found, failed))
 

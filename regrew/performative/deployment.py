@@ -24,7 +24,7 @@ class State(NamedTuple):
     report: Report
 
 
-def frozen(problem: BaseProblem, name: str, size: int) -> tuple[BaseProblem, Lanes]:
+def without_score_term(problem: BaseProblem, name: str, size: int) -> tuple[BaseProblem, Lanes]:
     """Returns the problem without its score term, whose surrogate is then minus the loss on fixed samples."""
     lanes = lanes_of(problem, size, name)
     return problem.replace(log_prob=None, baseline=False), lanes
@@ -43,7 +43,7 @@ def deploying(
     respond: Callable[[Losses, Tree, Params], tuple[Params, Tree]],
 ) -> Method:
     """Makes a method of `respond(losses, state, params) -> (updates, state)`."""
-    problem, lanes = frozen(problem, "batch_size", batch_size)
+    problem, lanes = without_score_term(problem, "batch_size", batch_size)
     lazy = checks.count("deploy_every", deploy_every) > 1
 
     def start(params: Params) -> State:

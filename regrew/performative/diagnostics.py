@@ -11,7 +11,7 @@ import optax
 from regrew.core import checks, moments, programs
 from regrew.core.params import as_params
 from regrew.core.types import Array, Key, Params
-from regrew.performative.deployment import drawn, frozen
+from regrew.performative.deployment import drawn, without_score_term
 from regrew.performative.retraining import retrained
 from regrew.problems.base import BaseProblem
 from regrew.problems.evaluation import evaluate
@@ -100,7 +100,7 @@ def _moves(
     problem: BaseProblem, regularizer: Regularizer | None, params: Params, key: Key, samples: int, rounds: int
 ) -> Array:
     """Returns the lengths of the rounds' moves, NaN from one that found no minimum."""
-    still, lanes = frozen(problem, "samples", samples)
+    still, lanes = without_score_term(problem, "samples", samples)
 
     def run(params: Params, key: Key, regularizer: Regularizer | None) -> Array:
         def retrain(params: Params, _: None) -> tuple[Params, Array]:

@@ -30,7 +30,7 @@ _GROUPS = 16
 def retrained(loss: Callable[[Params], Array], regularizer: Regularizer | None, params: Params) -> tuple[Params, Array]:
     """Returns the updates that take `params` to argmin loss + G, and a status."""
     solution = one_by_one(lambda: minimize(loss, params, regularizer=regularizer))  # some need far fewer steps
-    bound = shared.checked(regularizer, 1.0)[0].bind(params)
+    bound = shared.checked_arguments(regularizer, 1.0)[0].bind(params)
     updates = shared.updates_to(flatten(solution.x), params, bound, params)
     return updates, ~solution.success * jnp.int32(Status.UNSOLVED)
 
@@ -67,7 +67,7 @@ def proximal_point(
     >>> print(f"{rg.train(method, 0.0, jax.random.key(0), 50).params:.2f}")
     1.33
     """
-    _, learning_rate = shared.checked(regularizer, learning_rate)
+    _, learning_rate = shared.checked_arguments(regularizer, learning_rate)
 
     def respond(losses: Losses, state: _Stepped, params: Params) -> tuple[Params, _Stepped]:
         rate = shared.rate_at(learning_rate, state.taken)
@@ -114,7 +114,7 @@ def repeated_risk_minimization(
     >>> print(f"{rg.train(method, 0.0, jax.random.key(0), 50).params:.2f}")
     1.33
     """
-    shared.checked(regularizer, 1.0)
+    shared.checked_arguments(regularizer, 1.0)
     exact = traits_of(problem).only_rows and batch_size % problem.traits.rows == 0  # pyright: ignore
 
     def init(params: Params) -> _Watch:

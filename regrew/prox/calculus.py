@@ -18,7 +18,7 @@ from regrew.prox import arguments, solvers
 from regrew.prox.leaves import Leaves, each, same_step
 from regrew.prox.regularizer import Regularizer, require_regularizer
 from regrew.prox.sums import Sum
-from regrew.prox.terms import Atom, Rule, Scope, Term, Traits
+from regrew.prox.terms import Atom, Properties, Rule, Scope, Term
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +28,9 @@ class _OfSum(Term):
     terms: tuple[Term, ...]
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> Properties:
         inner = [term.traits for term in self.terms]
-        return Traits(
+        return Properties(
             f"{type(self).__name__.strip('_').lower()}({' + '.join(traits.name for traits in inner)})",
             max(traits.scope for traits in inner),
             metric=all(traits.metric for traits in inner),
@@ -168,5 +168,5 @@ def custom(
             raise ValueError(f"prox must return its input's shape, {x.shape}; got {result.shape}")
         return result
 
-    checked_prox.__module__ = None  # pyright: ignore  # it is not the package's own: see `Traits.foreign`
+    checked_prox.__module__ = None  # pyright: ignore  # it is not the package's own: see `Properties.foreign`
     return Regularizer((Atom({}, {}, Rule("custom", checked_prox, value, convex), Scope[acts_on.upper()]),))

@@ -99,7 +99,7 @@ def setting(name: str, value: Any) -> Tree:
     return jax.tree.map(convert, trained(value), is_leaf=is_number_list)
 
 
-def spread(name: str, value: Tree, leaves: Leaves) -> Leaves:
+def per_leaf(name: str, value: Tree, leaves: Leaves) -> Leaves:
     """Returns a setting for each leaf, from one array for all of them or a tree like the parameters."""
     given = flatten(value)
 
@@ -108,13 +108,13 @@ def spread(name: str, value: Tree, leaves: Leaves) -> Leaves:
         for parts in (path.split("/"), path.removeprefix("weights/").split("/")):
             for length in range(len(parts), -1, -1):
                 if (found := given.get("/".join(parts[:length]))) is not None:
-                    return fitted(name, found, leaf.shape, path).astype(leaf.dtype)
+                    return broadcastable(name, found, leaf.shape, path).astype(leaf.dtype)
         raise ValueError(f"{name} has no entry for the leaf {path!r}; it has {', '.join(given)}")
 
     return Leaves((path, find(path, leaf)) for path, leaf in leaves.items())
 
 
-def fitted(name: str, value: Any, shape: tuple[int, ...], path: str = "") -> Array:
+def broadcastable(name: str, value: Any, shape: tuple[int, ...], path: str = "") -> Array:
     """Returns `value` as an array, after checking that it broadcasts to `shape`."""
     sizes = np.shape(value)
     if len(sizes) > len(shape) or any(a not in (1, b) for a, b in zip(sizes[::-1], shape[::-1], strict=False)):

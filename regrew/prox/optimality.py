@@ -13,8 +13,8 @@ from regrew.core.types import Array, Params, Scalar
 from regrew.prox import arguments, solvers
 from regrew.prox.leaves import Leaves, each, flatten, pick, replace, same_step
 from regrew.prox.regularizer import Regularizer, or_zero
-from regrew.prox.sums import Block, Sum
-from regrew.prox.terms import compiled
+from regrew.prox.sums import LeafGroup, Sum
+from regrew.prox.terms import jit_of_terms
 
 
 def gradient_mapping(regularizer: Regularizer | None, params: Params, gradient: Params, step: Scalar) -> Params:
@@ -39,7 +39,7 @@ def gradient_mapping(regularizer: Regularizer | None, params: Params, gradient: 
     return _gradient_mapping(or_zero(regularizer), as_params(params), as_params(trained(gradient)), step)
 
 
-@compiled
+@jit_of_terms
 def _gradient_mapping(regularizer: Regularizer, params: Params, gradient: Params, step: Scalar) -> Params:
     bound = regularizer.bind(params)
     point, ascent = (each(precise, pick(flatten(tree), bound.paths)) for tree in (params, gradient))
@@ -68,7 +68,7 @@ def subdifferential_distance(regularizer: Regularizer | None, params: Params, lo
     return _distance(or_zero(regularizer), as_params(params), as_params(loss_gradient))
 
 
-@compiled
+@jit_of_terms
 def _distance(regularizer: Regularizer, params: Params, loss_gradient: Params) -> Array:
     point, gradient = each(precise, flatten(params)), each(precise, flatten(loss_gradient))
     residual = Leaves(gradient)
@@ -77,13 +77,13 @@ def _distance(regularizer: Regularizer, params: Params, loss_gradient: Params) -
     return moments.norm(residual)
 
 
-def _mapping(regularizer: Block | Sum, point: Leaves, ascent: Leaves, step: Scalar) -> Leaves:
+def _mapping(regularizer: LeafGroup | Sum, point: Leaves, ascent: Leaves, step: Scalar) -> Leaves:
     steps = same_step(step, point)
     moved = regularizer.prox(each(lambda x, g, step: x + step * g.astype(x.dtype), point, ascent, steps), steps)
     return each(lambda new, old, step: (new - old) / step, moved, point, steps)
 
 
-def _shortest(block: Block, point: Leaves, gradient: Leaves) -> Leaves:
+def _shortest(block: LeafGroup, point: Leaves, gradient: Leaves) -> Leaves:
     """Returns the shortest vector in g + ∂G(θ)."""
     parts = block.parabolas + block.others
     slopes = [part.term.slopes(pick(point, part.paths)) for part in parts]

@@ -16,7 +16,7 @@ from regrew.core.params import as_params
 from regrew.core.types import Array, Params, Scalar
 from regrew.prox import arguments, leaves
 from regrew.prox.sums import Sum
-from regrew.prox.terms import STATIC, Atom, Axis, Rule, Scope, Term, compiled
+from regrew.prox.terms import STATIC, Atom, Axis, Rule, Scope, Term, jit_of_terms
 from regrew.prox.wrappers import Scaled, Shifted
 
 
@@ -175,13 +175,13 @@ def _arrays(params: Params) -> Params:
     return params if ready else as_params(params)
 
 
-@compiled
+@jit_of_terms
 def _value(regularizer: Regularizer, params: Params) -> Array:
     params = as_params(params)
     return regularizer.bind(params).value(leaves.flatten(params))
 
 
-@compiled
+@jit_of_terms
 def _prox(regularizer: Regularizer, params: Params, step: Scalar) -> tuple[Params, Array | None]:
     params = as_params(params)
     bound = regularizer.bind(params)

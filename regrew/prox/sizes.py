@@ -15,7 +15,7 @@ from regrew.prox.leaves import Leaves, each, pick
 from regrew.prox.nonconvex import keep_largest
 from regrew.prox.norms import norm
 from regrew.prox.regularizer import Regularizer
-from regrew.prox.terms import Scope, Term, Traits, vector_layout
+from regrew.prox.terms import Properties, Scope, Term, vector_layout
 from regrew.prox.wrappers import Scaled
 
 
@@ -55,8 +55,8 @@ class Size(Term):
     steps: int
 
     @property
-    def traits(self) -> Traits:
-        return Traits("sparsity", Scope.TREE, convex=False, constraint=True)
+    def traits(self) -> Properties:
+        return Properties("sparsity", Scope.TREE, convex=False, constraint=True)
 
     def quotas(self, leaves: Leaves) -> list[Quota]:
         if self.zeros is not None:

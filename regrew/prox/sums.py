@@ -12,7 +12,7 @@ from regrew.core.devices import broadcasting
 from regrew.core.types import Array
 from regrew.prox import solvers
 from regrew.prox.leaves import Leaves, each, pick
-from regrew.prox.terms import Scope, Term, compiled
+from regrew.prox.terms import Scope, Term, jit_of_terms
 
 Reaches = tuple[tuple[str, ...], ...]
 
@@ -31,7 +31,7 @@ class Summand(NamedTuple):
         return leaves | self.term.prox(pick(leaves, self.paths), pick(steps, self.paths))
 
 
-class Block(NamedTuple):
+class LeafGroup(NamedTuple):
     """Leaves that are solved for together, and a plan.
 
     Attributes:
@@ -75,7 +75,7 @@ class Sum:
         self.paths = tuple(dict.fromkeys(itertools.chain(*reaches)))
 
     @functools.cached_property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[LeafGroup]:
         groups = [{path} for path in self.paths]
         for part in self.parts:
             if part.term.traits.scope is Scope.TREE:
@@ -123,7 +123,7 @@ class Sum:
         return _clip(self.parts, leaves)
 
 
-@functools.partial(compiled, static_argnums=1)
+@functools.partial(jit_of_terms, static_argnums=1)
 def _compiled_prox(terms: tuple[Term, ...], reaches: Reaches, leaves: Leaves, steps: Leaves) -> Leaves:
     return Sum(terms, reaches)._by_block(leaves, steps)
 
@@ -134,7 +134,7 @@ def _clip(parts: list[Summand], leaves: Leaves) -> Leaves:
     return leaves
 
 
-def _plan(paths: tuple[str, ...], parts: list[Summand]) -> Block:
+def _plan(paths: tuple[str, ...], parts: list[Summand]) -> LeafGroup:
     parts = [Summand(term, tuple(filter(paths.__contains__, reach))) for term, reach in parts]
     parts = [part for part in parts if part.paths]
     metric = all(part.term.traits.metric for part in parts)
@@ -148,13 +148,13 @@ def _plan(paths: tuple[str, ...], parts: list[Summand]) -> Block:
     others = [part for part in parts if not absorbable(part)]
     ordered = sorted(others, key=lambda part: sum(_composes(other, part) - _composes(part, other) for other in others))
     if all(itertools.starmap(_composes, itertools.combinations(ordered, 2))):
-        return Block(paths, parabolas, ordered, exact=True)
+        return LeafGroup(paths, parabolas, ordered, exact=True)
     if not all(part.term.traits.convex for part in others):
         raise ValueError(
             f"{' + '.join(part.term.traits.name for part in others)} on {', '.join(paths) or 'one array'} "
             "is not convex and has no closed form. Give the terms different leaves with .on"
         )
-    return Block(paths, parabolas, sorted(others, key=lambda part: part.term.traits.constraint), exact=False)
+    return LeafGroup(paths, parabolas, sorted(others, key=lambda part: part.term.traits.constraint), exact=False)
 
 
 def _composes(first: Summand, second: Summand) -> bool:

@@ -18,7 +18,7 @@ from regrew.core.checks import precise
 from regrew.core.devices import broadcasting, full_precision
 from regrew.core.types import Array, Tree
 from regrew.prox import solvers
-from regrew.prox.leaves import Leaves, describe, each, same_step, spread
+from regrew.prox.leaves import Leaves, describe, each, per_leaf, same_step
 
 Axis = int | tuple[int, ...] | None
 
@@ -32,7 +32,7 @@ class Scope(enum.IntEnum):
     TREE = enum.auto()
 
 
-class Traits(NamedTuple):
+class Properties(NamedTuple):
     """What sums and `proximal` need to know of a term.
 
     Attributes:
@@ -60,7 +60,7 @@ class Term(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def traits(self) -> Traits: ...
+    def traits(self) -> Properties: ...
 
     @abc.abstractmethod
     def value(self, leaves: Leaves) -> Array: ...
@@ -94,7 +94,7 @@ class Term(abc.ABC):
         return False
 
 
-def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def jit_of_terms(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jax.jit` for a function of a regularizer, or of its terms. With a user's among them it is traced each time."""
     jitted = jax.jit(broadcasting(function), inline=True, **options)
 
@@ -155,11 +155,11 @@ class Atom(Term):
     options: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), metadata=STATIC)
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> Properties:
         rule = self.rule
         metric = rule.metric or self.scope is Scope.ENTRY
         foreign = not str(getattr(getattr(rule.prox, "func", rule.prox), "__module__", None)).startswith("regrew.")
-        return Traits(rule.name, self.scope, rule.convex, metric, rule.value is None, rule.can_fail, foreign)
+        return Properties(rule.name, self.scope, rule.convex, metric, rule.value is None, rule.can_fail, foreign)
 
     @property
     def uniform(self) -> bool:
@@ -200,7 +200,7 @@ class Atom(Term):
     def _arrays(self, leaves: Leaves, steps: Leaves | None = None) -> Iterator[tuple[Array, Any, Any, Any]]:
         """Yields each array for the rule, with its step, its keywords and the way back to leaves."""
         leaves = Leaves((path, leaf) for path, leaf in leaves.items() if leaf.size)
-        entries = {name: spread(name, value, leaves) for name, value in self.entries.items()}
+        entries = {name: per_leaf(name, value, leaves) for name, value in self.entries.items()}
         groups = [leaves] if self.scope is Scope.TREE else [Leaves([item]) for item in leaves.items()]
         for group in filter(None, groups):
             lay_out, restore = self._layout(group)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core.types import Array, Scalar, Tree
-from regrew.prox.leaves import Leaves, each, spread
-from regrew.prox.terms import Term, Traits
+from regrew.prox.leaves import Leaves, each, per_leaf
+from regrew.prox.terms import Properties, Term
 
 
 @jax.tree_util.register_dataclass
@@ -19,7 +19,7 @@ class Scaled(Term):
     factor: Scalar
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> Properties:
         return self.term.traits
 
     @property
@@ -52,7 +52,7 @@ class Shifted(Term):
     center: Tree
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> Properties:
         traits = self.term.traits
         # A shifted box is a box and a shifted parabola a parabola; other maps lose their rules for sums.
         keeps_form = traits.name in ("box", "squared_l2", "linear")
@@ -66,14 +66,14 @@ class Shifted(Term):
     def value(self, leaves: Leaves) -> Array:
         if self.traits.constraint:  # Rounding is relative to the point, not to its distance from the centre.
             return self.contains(leaves)
-        return self.term.value(each(jnp.subtract, leaves, spread("center", self.center, leaves)))
+        return self.term.value(each(jnp.subtract, leaves, per_leaf("center", self.center, leaves)))
 
     def prox(self, leaves: Leaves, steps: Leaves) -> Leaves:
-        center = spread("center", self.center, leaves)
+        center = per_leaf("center", self.center, leaves)
         return each(jnp.add, self.term.prox(each(jnp.subtract, leaves, center), steps), center)
 
     def clip(self, leaves: Leaves) -> Leaves:
-        center = spread("center", self.center, leaves)
+        center = per_leaf("center", self.center, leaves)
         offset = each(jnp.subtract, leaves, center)
         clipped = self.term.clip(offset)
         return each(lambda x, old, new, c: jnp.where(old == new, x, new + c), leaves, offset, clipped, center)
@@ -81,4 +81,4 @@ class Shifted(Term):
     def slopes(self, leaves: Leaves) -> tuple[Leaves, Leaves] | None:
         if self.traits.constraint:  # A point on a shifted bound need not subtract back to the bound.
             return None
-        return self.term.slopes(each(jnp.subtract, leaves, spread("center", self.center, leaves)))
+        return self.term.slopes(each(jnp.subtract, leaves, per_leaf("center", self.center, leaves)))

@@ -63,7 +63,7 @@ def fista(
     Returns:
         An optax transform.
     """
-    regularizer, learning_rate = shared.checked(regularizer, learning_rate)
+    regularizer, learning_rate = shared.checked_arguments(regularizer, learning_rate)
 
     def init(params: Params) -> FistaState:
         params, _ = shared.start(regularizer, params)

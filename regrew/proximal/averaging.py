@@ -49,7 +49,7 @@ def dual_averaging(regularizer: Regularizer | None, learning_rate: Rate, *, deca
     Returns:
         An optax transform.
     """
-    regularizer, learning_rate = shared.checked(regularizer, learning_rate)
+    regularizer, learning_rate = shared.checked_arguments(regularizer, learning_rate)
     checks.require("decay", decay, lambda x: (x >= 0) & (x < 1), "at least 0 and below 1")
     if callable(learning_rate):
         _require_growth(learning_rate, decay)

@@ -93,7 +93,7 @@ def proximal(
         an optimizer that cannot take a regularizer, such as one that reads the loss's value or keeps its own copy
         of the parameters.
     """
-    regularizer, learning_rate = shared.checked(regularizer, learning_rate)
+    regularizer, learning_rate = shared.checked_arguments(regularizer, learning_rate)
     sizes, others = split(regularizer)
     if sizes.terms:
         return pruning(sizes, lambda penalty: _proximal(others + penalty, learning_rate, optimizer, metric))

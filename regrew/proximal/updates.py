@@ -21,7 +21,7 @@ Rate = Scalar | optax.Schedule
 Stored = tuple[Array, ...]
 
 
-def checked(regularizer: Regularizer | None, learning_rate: Rate) -> tuple[Regularizer, Rate]:
+def checked_arguments(regularizer: Regularizer | None, learning_rate: Rate) -> tuple[Regularizer, Rate]:
     """Returns a transform's first two arguments. No regularizer is the empty sum."""
     regularizer = or_zero(regularizer)
     rate = learning_rate if callable(learning_rate) else arguments.number("learning_rate", learning_rate)

@@ -13,13 +13,13 @@ from regrew.core.types import Array
 from regrew.mdp import Tabular
 from regrew.mdp.iteration import Discounted
 from regrew.qreps.newton import settle
-from regrew.qreps.program import Program
+from regrew.qreps.program import Round
 
 # Every state starts with at least this probability, so that unreachable ones have a finite solution too.
 _SEED = 1e-20
 
 
-def minimize_tabular(program: Program, values: Array) -> tuple[Array, Array]:
+def minimize_tabular(program: Round, values: Array) -> tuple[Array, Array]:
     """Returns the best table Q, searching from the state values given, and the imbalance left.
 
     With one-hot features d = p, and Q is known in closed form from V: one unknown for each state.
@@ -44,7 +44,7 @@ def minimize_tabular(program: Program, values: Array) -> tuple[Array, Array]:
     return values[:, None] + (primal(values)[1] - log_policy) / alpha, left
 
 
-def minimize_linear(program: Program, features: Array, weights: Array) -> tuple[Array, Array]:
+def minimize_linear(program: Round, features: Array, weights: Array) -> tuple[Array, Array]:
     """Returns the best θ for Q = Φθ, searching from `weights`, and the imbalance left in Φᵀd = Φᵀp."""
     size = jnp.max(jnp.abs(features), axis=(0, 1))
     size = jnp.where(size > 0, size, 1)

@@ -17,7 +17,7 @@ from regrew.mdp import Tabular, value
 from regrew.mdp.tables import as_table, require_resolved
 from regrew.mdp.tabular import require_discounted, require_tabular
 from regrew.qreps import balance
-from regrew.qreps.program import LOG_ZERO, Program, as_occupancy, as_pairs, soft_maximum
+from regrew.qreps.program import LOG_ZERO, Round, as_occupancy, as_pairs, soft_maximum
 
 
 class ExactState(NamedTuple):
@@ -111,7 +111,7 @@ def _start(mdp: Tabular, features: Array | None, reference: Array | None, logits
 def _round(
     mdp: Tabular, eta: Array, alpha: Array, features: Array | None, state: ExactState, logits: Array
 ) -> tuple[Array, ExactState]:
-    program = Program(mdp, eta, alpha, state.log_occupancy, _log_policy(mdp, logits))
+    program = Round(mdp, eta, alpha, state.log_occupancy, _log_policy(mdp, logits))
     if features is None:
         q, imbalance = balance.minimize_tabular(program, state.dual)
         values = dual = soft_maximum(program.only_available(q), program.log_policy, alpha)

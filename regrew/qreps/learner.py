@@ -38,7 +38,7 @@ class Weights(NamedTuple):
     tilt: Tree
 
 
-class Terms(NamedTuple):
+class Outputs(NamedTuple):
     """The networks' outputs for each row."""
 
     arrival: Array  # r + γV(x′), as the target has it
@@ -72,7 +72,7 @@ class Learner:
     trust: Scalar
     pairs: int | None
 
-    def terms(self, weights: Weights, rows: Array | None = None) -> Terms:
+    def terms(self, weights: Weights, rows: Array | None = None) -> Outputs:
         """Evaluates the networks on some rows, or on all."""
         data, log_prior = self.data, self.log_prior
         if rows is not None:
@@ -81,7 +81,7 @@ class Learner:
         log_ratios = self.log_policy(weights.policy, data.obs) - log_prior
         rare = _RARE / log_prior.shape[1]
         shortfall = jnp.sum(jax.nn.relu(jnp.log(rare) - (log_prior + log_ratios)) ** 2, axis=1)
-        return Terms(
+        return Outputs(
             data.reward
             + data.tail
             + self.target.discount * data.continuing * self.value(weights.critic, data.next_obs),
@@ -91,7 +91,7 @@ class Learner:
             None if weights.tilt is None else jnp.sum(taken * self.fitted(weights.tilt, data.obs), axis=1),
         )
 
-    def rates(self, terms: Terms, w: Array) -> tuple[Scalar, Scalar]:
+    def rates(self, terms: Outputs, w: Array) -> tuple[Scalar, Scalar]:
         """Returns η and α."""
         if self.eta is not None and self.alpha is not None:
             return self.eta, self.alpha
@@ -101,7 +101,7 @@ class Learner:
         rate = self.trust * jax.lax.rsqrt(jnp.where(variance > 0, variance, 1))
         return rate, rate
 
-    def tilt(self, terms: Terms, eta: Scalar, alpha: Scalar) -> Array:
+    def tilt(self, terms: Outputs, eta: Scalar, alpha: Scalar) -> Array:
         """Returns ηΔ, which is log(z / w) up to a constant. Averaging over visits needs all the rows."""
         terms = jax.lax.stop_gradient(terms)
         if terms.fitted is not None:
@@ -118,7 +118,7 @@ class Learner:
         """Returns z, scaled so that with the absorbing state's share it has the same total as w."""
         return jax.nn.softmax(jnp.append(jnp.log(w) + tilt, jnp.log(self.absorbed)))[:-1] * (w.sum() + self.absorbed)
 
-    def surrogate(self, terms: Terms, z: Array, w: Array, eta: Scalar, alpha: Scalar) -> Array:
+    def surrogate(self, terms: Outputs, z: Array, w: Array, eta: Scalar, alpha: Scalar) -> Array:
         """Returns a number whose gradient is η times the error's, plus that of the fit's regression."""
         leaving, regression = z - w, 0
         if terms.fitted is not None:
@@ -131,5 +131,5 @@ class Learner:
         return eta * jnp.sum(flow + w * terms.divergence / alpha) + regression
 
 
-def _sampled_tilt(terms: Terms, eta: Scalar, alpha: Scalar) -> Array:
+def _sampled_tilt(terms: Outputs, eta: Scalar, alpha: Scalar) -> Array:
     return eta * (terms.arrival - terms.value - terms.log_ratio / alpha)

@@ -29,7 +29,7 @@ from regrew.mdp.tabular import require_available, require_discounted, require_ta
 LOG_ZERO = -1e4
 
 
-class Program(NamedTuple):
+class Round(NamedTuple):
     """One round's problem. Its weights are logarithms, because mirror descent makes them tiny."""
 
     mdp: Tabular
@@ -217,14 +217,14 @@ def as_occupancy(mdp: Tabular, name: str, table: Any) -> Array:
     return as_pairs(mdp, name, distributions(name, table.ravel()).reshape(table.shape))
 
 
-def _program(mdp: Tabular, eta: Scalar, alpha: Scalar, reference: Any, policy: Any) -> Program:
+def _program(mdp: Tabular, eta: Scalar, alpha: Scalar, reference: Any, policy: Any) -> Round:
     require_tabular(mdp)
     require_discounted(mdp, "Q-REPS")
     checks.positive("eta", eta)
     checks.positive("alpha", alpha)
     policy = as_policy(mdp, _uniform(mdp) if policy is None else policy)
     reference = occupancy(mdp, policy) if reference is None else as_occupancy(mdp, "reference", reference)
-    return Program(mdp, eta, alpha, jnp.log(reference), jnp.log(policy))
+    return Round(mdp, eta, alpha, jnp.log(reference), jnp.log(policy))
 
 
 @jax.jit

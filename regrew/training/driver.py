@@ -42,7 +42,7 @@ class Driver:
         self.calls_host = step.trace.calls_host
         folded = bytes_of(replaced(Scratch, lambda _: None, step.trace.shapes[0])) > loop.LARGE_BYTES
 
-        def compiled(step: Closure) -> tuple[programs.Program, Closure]:
+        def compiled(step: Closure) -> tuple[programs.Executable, Closure]:
             # Another rate then compiles nothing. A large step needs its numbers folded, or XLA keeps more copies.
             cpu = programs.IN_PLACE if folded else programs.options_for(step, once=False)
             cpu, donated = (cpu or programs.IN_PLACE, (1,)) if self.donates else (cpu, ())
@@ -112,7 +112,7 @@ class Driver:
                 errors.append(error)
         return _ended(position, rows, errors[0] if errors else None)
 
-    def _stage(self, position: Position) -> tuple[programs.Program, Closure]:
+    def _stage(self, position: Position) -> tuple[programs.Executable, Closure]:
         return self.stages[int(loop.stage_of(position)) % len(self.stages)]
 
     def _spent(self, position: Position, rows: Metrics, budget: Budget) -> bool:

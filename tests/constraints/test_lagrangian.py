@@ -9,7 +9,7 @@ import pytest
 import regrew as rg
 from regrew import constraints
 from regrew.constraints import feasibility, lagrangian
-from regrew.constraints.pool import Pool
+from regrew.constraints.pool import PooledMoments
 
 KEY = jax.random.key(0)
 
@@ -122,8 +122,8 @@ def test_the_standard_error_is_the_spread_of_the_reported_cost():
 
 def test_pooled_moments_are_those_of_all_the_samples():
     parts = np.split(np.random.default_rng(0).normal(3, 2, (30, 2)), [1, 10])
-    moments = [Pool(len(part), part.mean(0), part.var(0), len(part)) for part in parts]
-    pooled, whole = functools.reduce(Pool.pooled, moments, Pool.none(2)), np.concatenate(parts)
+    moments = [PooledMoments(len(part), part.mean(0), part.var(0), len(part)) for part in parts]
+    pooled, whole = functools.reduce(PooledMoments.pooled, moments, PooledMoments.none(2)), np.concatenate(parts)
     np.testing.assert_allclose([pooled.mean, pooled.stderr], [whole.mean(0), whole.std(0, ddof=1) / 30**0.5], rtol=1e-5)
 
 

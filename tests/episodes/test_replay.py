@@ -32,7 +32,7 @@ def test_a_target_sums_its_own_episodes_rewards(ends):
     for end in ends[:-1]:
         times.append(times[-1] + 1 if end == "goes on" else 0)
     steps, last = np.arange(12.0)[:, None], np.array([end == "terminates" for end in ends])[:, None]
-    found, positions = jax.device_get(targets(buffer.Rows(steps, steps, steps[..., None], np.c_[times], last)))
+    found, positions = jax.device_get(targets(buffer.Ring(steps, steps, steps[..., None], np.c_[times], last)))
     assert set(positions.ravel()) == {4, 5, 6, 7, 0}
     for row, first in enumerate(range(4, 9)):
         total, weight, step = 0, 1, first

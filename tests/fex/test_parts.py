@@ -63,7 +63,7 @@ def test_values_and_derivatives_are_sympys(seed, depth):
 @given(st.integers(0, 10**6))
 def test_rewriting_a_tree_keeps_its_values(seed):
     tree, symbols = random_tree(seed, 3)[1], sympy.symbols("a b c")
-    expected, normal = trees.values(tree, POINTS), normal_form.normalized(tree, POINTS, True)
+    expected, normal = trees.values(tree, POINTS), normal_form.in_normal_form(tree, POINTS, True)
     np.testing.assert_allclose(trees.values(normal, POINTS), expected, rtol=1e-9)
     np.testing.assert_allclose(trees.values(normal_form.balanced(normal, POINTS), POINTS), expected, rtol=1e-9)
     np.testing.assert_allclose(sympy.lambdify(symbols, results.expression(normal, symbols))(*POINTS.T), expected, 1e-8)

@@ -26,7 +26,7 @@ _RANKS, _RANKS_AFTER_RESTART = 0.55, 0.7  # its ranking stands for the true one;
 _SHAPE_RATE = 0.05
 
 
-class Plan(NamedTuple):
+class Settings(NamedTuple):
     """What stays fixed in a search."""
 
     variables: Variables
@@ -37,7 +37,7 @@ class Plan(NamedTuple):
     modelled: bool
 
 
-def normal(plan: Plan, key: Key) -> Array:
+def normal(plan: Settings, key: Key) -> Array:
     """Draws standard normal rows. Where scores are costly the first few are made orthogonal, to spread them evenly."""
     z = jax.random.normal(key, (plan.largest, plan.variables.start.size), plan.variables.start.dtype)
     if not plan.modelled:
@@ -49,7 +49,7 @@ def normal(plan: Plan, key: Key) -> Array:
     return z.at[: len(blocks) * count].set((q.mT * lengths[..., None]).reshape(-1, z.shape[1]))
 
 
-def drawn(plan: Plan, gaussian: Gaussian, z: Array, size: Array, costs: int) -> Generation:
+def drawn(plan: Settings, gaussian: Gaussian, z: Array, size: Array, costs: int) -> Generation:
     """Returns the generation of the first `size` rows of `z`."""
     raw = gaussian.coloured(z)
     inside = objective.feasible(plan.regularizer, plan.variables, raw)
@@ -59,7 +59,7 @@ def drawn(plan: Plan, gaussian: Gaussian, z: Array, size: Array, costs: int) -> 
     return Generation(z, scored, outside, size, jnp.int32(0), size, jnp.array(False))
 
 
-def reviewed(plan: Plan, gaussian: Gaussian, state: State, key: Key) -> tuple[Gaussian, State]:
+def reviewed(plan: Settings, gaussian: Gaussian, state: State, key: Key) -> tuple[Gaussian, State]:
     """Goes on to the next generation if this one can be ranked, and otherwise asks for twice as many of its scores."""
     now, prices, model = state.generation, state.course.prices, None
     ranked = now.done >= now.size
@@ -87,7 +87,9 @@ def _enough_to_rank(state: State) -> Array:
     return jnp.where(state.restarts == 0, _RANKS, _RANKS_AFTER_RESTART)
 
 
-def _next(plan: Plan, old: Gaussian, state: State, model: models.Model | None, key: Key) -> tuple[Gaussian, State]:
+def _next(
+    plan: Settings, old: Gaussian, state: State, model: models.Quadratic | None, key: Key
+) -> tuple[Gaussian, State]:
     now, (n,), costs = state.generation, old.mean.shape, state.best.excess.size
     index = jnp.arange(len(now.z))
     members = (index < now.size) & ~(now.audit & (index == 0))

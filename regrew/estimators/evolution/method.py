@@ -17,7 +17,7 @@ from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Tree
 from regrew.estimators import base
 from regrew.estimators.evolution import generations, objective
-from regrew.estimators.evolution.model import capacity
+from regrew.estimators.evolution.model import archive_size
 from regrew.estimators.evolution.noise import Noise
 from regrew.estimators.evolution.objective import Scored
 from regrew.estimators.evolution.restarts import Course
@@ -77,14 +77,16 @@ def evolution(
     if limit is not None:
         checks.require("limit", limit, lambda x: x > -np.inf, "a number, or one for each cost")
 
-    def prepared(params: Params) -> tuple[generations.Plan, Gaussian, Lanes]:
+    def prepared(params: Params) -> tuple[generations.Settings, Gaussian, Lanes]:
         variables = problem.start(params, problem.lanes(1))
         gaussian, n = Gaussian.of(params, variables), variables.start.size
         usual, modelled = 4 + int(3 * math.log(n)), model and gaussian.factor is not None
         batch = batch_size or (max(usual // 4, 2) if modelled else usual)
         first = batch * -(-usual // batch)
         largest = first * max(min(growth * usual + first - 1, _MOST_ENTRIES // n) // first, 1)
-        plan = generations.Plan(variables, regularizer, batch, first, largest, modelled and 2 * batch <= capacity(n))
+        plan = generations.Settings(
+            variables, regularizer, batch, first, largest, modelled and 2 * batch <= archive_size(n)
+        )
         return plan, gaussian, problem.lanes(batch)
 
     def init(params: Params) -> State:
@@ -96,7 +98,7 @@ def evolution(
             generations.drawn(plan, gaussian, z, jnp.int32(plan.first), costs),
             Course.fresh(like, costs),
             Noise.none(like),
-            Scored.none((capacity(like.size),), like, costs) if plan.modelled else None,
+            Scored.none((archive_size(like.size),), like, costs) if plan.modelled else None,
             zero,
             Scored.none((), like, costs),
             gaussian.std,
@@ -158,7 +160,7 @@ def _told(state: State, new: Scored, gaussian: Gaussian) -> State:
     )
 
 
-def _report(report: Report, plan: generations.Plan, gaussian: Gaussian, state: State, params: Params) -> Report:
+def _report(report: Report, plan: generations.Settings, gaussian: Gaussian, state: State, params: Params) -> Report:
     noisy, best, found = state.noise.matters, state.best, jnp.isfinite(state.best.score)
     centre = objective.feasible(plan.regularizer, plan.variables, state.noise.centre[None])[0]
     mean, std = select(noisy, (centre, gaussian.std), (best.points, state.best_std))

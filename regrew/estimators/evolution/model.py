@@ -22,12 +22,12 @@ _NEWTON_STEPS = 3
 _FARTHEST = 1e4  # in units of the data's radius; a point beyond says nothing, and its fourth power could overflow
 
 
-def capacity(variables: int) -> int:
+def archive_size(variables: int) -> int:
     """Returns how many evaluations to remember: somewhat more than a quadratic has coefficients."""
     return min(math.ceil(1.3 * (variables + 1) * (variables + 2) / 2) + 20, _MOST_POINTS)
 
 
-class Model(NamedTuple):
+class Quadratic(NamedTuple):
     """Predicts a loss: it falls as the score rises."""
 
     inputs: Array  # (points, variables), divided by the radius
@@ -40,7 +40,7 @@ class Model(NamedTuple):
         return _kernel(z / self.radius, self.inputs) @ self.coefficients
 
 
-def fitted(z: Array, values: Array, known: Array) -> Model:
+def fitted(z: Array, values: Array, known: Array) -> Quadratic:
     """Interpolates `values`, which are finite and have the newest last, at the rows of `z` that are `known`."""
     recent = (jnp.arange(len(z)) >= len(z) - _RECENT) & known
     lengths = jnp.linalg.norm(z, axis=1)
@@ -68,10 +68,10 @@ def fitted(z: Array, values: Array, known: Array) -> Model:
     coefficients = solve_triangular(root, innovations[:, chosen], lower=True, trans="T")
     sound = jnp.isfinite(coefficients).all()
     agreement = jnp.where(sound, agreements[chosen], -1)
-    return Model(inputs, jnp.where(sound, coefficients, 0), radius, inputs[best], agreement)
+    return Quadratic(inputs, jnp.where(sound, coefficients, 0), radius, inputs[best], agreement)
 
 
-def minimum(model: Model, reach: float) -> tuple[Array, Array]:
+def minimum(model: Quadratic, reach: float) -> tuple[Array, Array]:
     """Returns where damped Newton steps of at most `reach` lead from the best point, and the shape there.
 
     The shape is the logarithm of the Hessian, less its mean eigenvalue: 0 where the level sets are spheres.
@@ -100,7 +100,7 @@ def _kernel(first: Array, second: Array) -> Array:
     return (1 + r + r**2 / 3) * jnp.exp(-r) + _QUADRATIC * ((1 + products) ** 2 + _SPHERE * sphere)
 
 
-def _derivatives(model: Model, point: Array) -> tuple[Array, Array]:
+def _derivatives(model: Quadratic, point: Array) -> tuple[Array, Array]:
     """Returns the model's gradient and Hessian. Autodiff would divide by the distance, which is 0 at a data point."""
     inputs, weights, offsets = model.inputs, model.coefficients, point - model.inputs
     r, scale = math.sqrt(5) * jnp.linalg.norm(offsets, axis=1) / _LENGTH, 5 / _LENGTH**2
