@@ -27,10 +27,10 @@ class Gauge(NamedTuple):
     correction: Array
 
     @staticmethod
-    def start(zeros: Array) -> "Gauge":
+    def start(zeros: Array) -> Gauge:
         return Gauge(zeros + 1, zeros, zeros, zeros + 1)
 
-    def updated(self, now: Window, smoothed: Window, recent: Window, whole: Window, price: Array) -> "Gauge":
+    def updated(self, now: Window, smoothed: Window, recent: Window, whole: Window, price: Array) -> Gauge:
         binding, size = (recent.violation > 0) | (price > 0), jnp.abs(recent.violation)
         stalled = (jnp.abs(smoothed.violation - recent.violation) < 0.02 * size) & (size > 3 * recent.stderr)
         noise = moments.blended(moments.root(self.noise), now.stderr, 0.1)

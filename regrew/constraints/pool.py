@@ -17,11 +17,11 @@ class PooledMoments(NamedTuple):
     effective: Array  # a scalar: the number of equally weighted samples whose mean is as precise
 
     @staticmethod
-    def none(channels: int) -> "PooledMoments":
+    def none(channels: int) -> PooledMoments:
         zero, zeros = jnp.zeros((), float), jnp.zeros(channels, float)
         return PooledMoments(zero, zeros, zeros, zero)
 
-    def pooled(self, new: "PooledMoments", memory: Scalar = 1.0) -> "PooledMoments":
+    def pooled(self, new: PooledMoments, memory: Scalar = 1.0) -> PooledMoments:
         """Returns the moments of both sets of samples, with these samples' weights multiplied by `memory`."""
         weight = memory * self.weight + new.weight
         share = new.weight / moments.unit(weight)

@@ -31,7 +31,7 @@ class Operation(NamedTuple):
     floating: bool  # whether its result is
 
     @property
-    def branches(self) -> list["Trace"]:
+    def branches(self) -> list[Trace]:
         """Those of a `cond`. Each takes all its operands but the first."""
         return [Trace(branch.jaxpr, None) for branch in self.params.get("branches", ())]
 
@@ -116,7 +116,7 @@ class Closure(Part):
         results = jax.core.eval_jaxpr(self.trace.jaxpr, [], *self.constants, *jax.tree.leaves(args))  # pyright: ignore
         return jax.tree.structure(self.trace.shapes).unflatten(results)
 
-    def with_floats_as_constants(self) -> "Closure":
+    def with_floats_as_constants(self) -> Closure:
         """Moves the floats outside loops, such as rates, among the constants. The compiler can fold 0 and 1 away."""
         return _lifted(self, lambda value, dtype: jnp.issubdtype(dtype, jnp.floating) and value not in (0, 1))
 

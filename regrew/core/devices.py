@@ -4,14 +4,12 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from regrew.core.types import Array, Tree
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def on_cpu() -> bool:
@@ -30,7 +28,7 @@ def full_precision() -> Iterator[None]:
         yield
 
 
-def broadcasting(function: _F) -> _F:
+def broadcasting[F: Callable[..., Any]](function: F) -> F:
     """Lets a function broadcast as NumPy does, even where the user has told JAX to forbid that."""
 
     @functools.wraps(function)

@@ -51,7 +51,7 @@ def call(callback: Callable[..., Tree], function: Callable[..., Tree], shapes: T
     packed = jax.eval_shape(lambda results: list(map(_packed, results)), results)
     guarded = _Guarded(function, dtypes, tuple((result.shape, result.dtype) for result in results))
     words = callback(guarded, packed, jnp.asarray(_ticket.get(), jnp.int16), jax.tree.map(_packed, args))
-    return structure.unflatten(map(_unpacked, words, (result.dtype for result in results)))
+    return structure.unflatten(map(_unpacked, words, (result.dtype for result in results), strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ class _Guarded:
         errors, results = _open.get(int(ticket.flat[0])), None
         try:
             if not errors:
-                args = structure.unflatten(map(_unpacked, map(np.array, leaves), self.dtypes))
+                args = structure.unflatten(map(_unpacked, map(np.array, leaves), self.dtypes, strict=True))
                 results = jax.tree.leaves(self.function(*args))
         except BaseException as error:
             if errors is None:

@@ -52,7 +52,7 @@ LATEST_DESIGN = Design(2, 2)
 def design_of(params: PolicyParams) -> Design:
     """Later editions mark their statistics with a key such as "design 2 1", which survives `jit` and any format."""
     marks = [name.split()[1:] for name in params.statistics or {} if str(name).startswith("design ")]
-    return Design(*map(int, *marks)) if marks else Design()
+    return Design(*map(int, marks[0])) if marks else Design()
 
 
 def mark_of(design: Design) -> dict[str, None]:

@@ -44,7 +44,7 @@ class Executable:
         """Gives JAX only the leaves, since its global caches would keep a closure's trace, and all in it, alive."""
         (leaves, forms), function = zip(*map(jax.tree.flatten, args), strict=True), self.function
         if forms not in self._jitted:  # an argument that is not read is kept, since it may be what names the devices
-            flat = lambda *leaves: function(*map(jax.tree.unflatten, forms, leaves))  # noqa: E731
+            flat = lambda *leaves: function(*map(jax.tree.unflatten, forms, leaves, strict=True))  # noqa: E731
             self._jitted[forms] = jax.jit(flat, keep_unused=True, **self.options)
         return functools.partial(self._jitted[forms], *leaves)
 

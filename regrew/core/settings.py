@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,12 +17,11 @@ from regrew.core import checks
 from regrew.core.arrays import digest
 from regrew.core.types import Method
 
-_P = ParamSpec("_P")
 Calls = list[tuple[str, dict[str, Any]]]
 _calls: contextvars.ContextVar[Calls | None] = contextvars.ContextVar("calls", default=None)
 
 
-def recorded(factory: Callable[_P, Method]) -> Callable[_P, Method]:
+def recorded[**P](factory: Callable[P, Method]) -> Callable[P, Method]:
     """Makes a factory's arguments part of a checkpoint's identity, so that a run is not resumed under other settings.
 
     Args:
@@ -38,7 +37,7 @@ def recorded(factory: Callable[_P, Method]) -> Callable[_P, Method]:
     """
 
     @functools.wraps(factory)
-    def make(*args: _P.args, **keywords: _P.kwargs) -> Method:
+    def make(*args: P.args, **keywords: P.kwargs) -> Method:
         method, given = factory(*args, **keywords), inspect.signature(factory).bind(*args, **keywords)
         given.apply_defaults()
 

@@ -160,7 +160,7 @@ def _not_finite(ascent: Params, values: Array, log_weights: np.ndarray) -> Itera
 
 def _moves_unseen(problem: base.BaseProblem, params: Params, moved: Params, key: Key, size: int) -> Iterator[Finding]:
     first, second = (problem.samples(point, key, problem.lanes(size)).x for point in (params, moved))
-    if not all(map(jnp.array_equal, jax.tree.leaves(first), jax.tree.leaves(second))):
+    if not all(map(jnp.array_equal, jax.tree.leaves(first), jax.tree.leaves(second), strict=True)):
         yield Finding(
             "moving_support",
             "the samples move with θ and log_prob does not: it ignores θ, or the support moves. The score "

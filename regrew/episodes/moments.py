@@ -18,10 +18,10 @@ class Moments(NamedTuple):
     seen: Array
 
     @staticmethod
-    def start(shape: tuple[int, ...]) -> "Moments":
+    def start(shape: tuple[int, ...]) -> Moments:
         return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
 
-    def updated(self, values: Array, weights: Array, lanes: Lanes, memory: Any = jnp.inf) -> "Moments":
+    def updated(self, values: Array, weights: Array, lanes: Lanes, memory: Any = jnp.inf) -> Moments:
         """Adds `values` (time, lanes, ...) with `weights` (time, lanes). The past counts as `memory` at most."""
         weights = lanes.masked(weights.T.astype(self.mean.dtype)).T
         count = lanes.combine(weights.sum())

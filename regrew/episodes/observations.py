@@ -42,7 +42,7 @@ class View:
     def blank(self) -> Tree:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.example)
 
-    def whole(self, states: spaces.Discrete | None) -> "View":
+    def whole(self, states: spaces.Discrete | None) -> View:
         """Returns the view that hides nothing."""
         return dataclasses.replace(self, states=states, hidden=())
 

@@ -37,13 +37,13 @@ class Policy(Part):
     mask: Callable[[Tree], Array] | None = static()
     carry: Tree
     log_std: Any
-    earlier: "Policy | None" = None
+    earlier: Policy | None = None
     ours: bool = static(default=True)  # whether the distribution is ours, and not one that the network returns
 
     @staticmethod
     def of(
         env: Simulator, network: Any, *, std: Any, normalize: bool | None, mask: Any, frozen: Any, **fields: Any
-    ) -> "Policy":
+    ) -> Policy:
         example = env.example()
         hidden = privileged_names(example, fields.pop("privileged"))
         if mask is None and isinstance(example, dict) and "action_mask" in example:
@@ -93,7 +93,7 @@ class Policy(Part):
             log_std = None if output is None else jnp.asarray(self.log_std)
         return PolicyParams(weights, log_std, statistics or None)
 
-    def of_design(self, params: PolicyParams) -> "Policy":
+    def of_design(self, params: PolicyParams) -> Policy:
         """Returns the policy under whose rules these weights were trained."""
         if not isinstance(params, PolicyParams):
             raise TypeError(f"a policy's params come from problem.init(key); got {type(params).__name__}")

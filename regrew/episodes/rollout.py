@@ -52,7 +52,7 @@ class Steps(NamedTuple):
     ended: Any = None  # terminated or truncated
     time: Any = None
 
-    def without_successors(self) -> "Steps":
+    def without_successors(self) -> Steps:
         return self._replace(next_observation=None, terminated=None, ended=None, time=None)
 
 

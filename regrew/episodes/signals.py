@@ -25,7 +25,7 @@ class Signals:
     metrics: dict[str, Callable[..., Any]]
 
     @staticmethod
-    def of(cost: Any, metrics: Any) -> "Signals":
+    def of(cost: Any, metrics: Any) -> Signals:
         if not isinstance(metrics, Mapping):
             metrics = {name: name for name in ([metrics] if isinstance(metrics, str) else metrics or ())}
         if taken := sorted(_TAKEN & set(metrics)):

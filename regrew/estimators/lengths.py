@@ -86,7 +86,7 @@ def _group_sizes(params: Params) -> np.ndarray:
 def _by_group(function: Callable[[Array, np.ndarray], Array], params: Params) -> Tree:
     """Maps `function(leaf, its groups)` over the trained parameters."""
     leaves, structure = jax.tree.flatten(trained(params))
-    return structure.unflatten(map(function, leaves, _groups(params)))
+    return structure.unflatten(map(function, leaves, _groups(params), strict=True))
 
 
 def _lengths(exponents: Array, params: Params) -> Tree:

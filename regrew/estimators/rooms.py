@@ -6,7 +6,7 @@ first. Episodes that outgrow a room give NaN, and the step is taken again, with 
 
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate
 
 import jax.numpy as jnp
 
@@ -17,15 +17,14 @@ from regrew.core.types import Key, Method, Params, Tree
 from regrew.estimators import base
 from regrew.problems.base import BaseProblem, traits_of
 
-_P = ParamSpec("_P")
-_Factory = Callable[Concatenate[BaseProblem, _P], Method]
+type _Factory[**P] = Callable[Concatenate[BaseProblem, P], Method]
 
 
-def in_rooms(factory: _Factory[_P], *, estimates: bool = True) -> _Factory[_P]:
+def in_rooms[**P](factory: _Factory[P], *, estimates: bool = True) -> _Factory[P]:
     """Makes the methods of `factory(problem, ...)` try the problem's rooms. See `base.sampling` for `estimates`."""
 
     @functools.wraps(factory)
-    def make(problem: BaseProblem, *args: _P.args, **keywords: _P.kwargs) -> Method:
+    def make(problem: BaseProblem, *args: P.args, **keywords: P.kwargs) -> Method:
         if not (rooms := traits_of(problem).rooms):
             return factory(problem, *args, **keywords)
         methods: list[Any] = [factory(problem.replace(room=room), *args, **keywords) for room in rooms]

@@ -100,7 +100,7 @@ def staged(first: Method, second: Method, *, after: Scalar, trial: Scalar | None
             return moves, kept(active, new, stage)
 
         before, switched = _retyped(state.stages, Muted, Report), state.stage.second
-        moves, stages = zip(*map(run, methods, (~switched, switched), before), strict=True)
+        moves, stages = zip(*map(run, methods, (~switched, switched), before, strict=True), strict=True)
         old, new = _report(before, switched), _report(stages, switched)
         progress, steps = _followed(state.progress, old, new), new.counts["env_steps"].approximate()
         ended = (progress.stalled >= _PATIENCE) & (steps >= after) | (progress.worse >= _PATIENCE) & (steps >= trial)

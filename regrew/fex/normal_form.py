@@ -84,7 +84,9 @@ def _gathered(node: Node, factor: Callable[[Node], Constant]) -> Node:
             gain = factors[0] * factors[1] if name == PRODUCT.name else _ratio(*factors)
         else:
             gain = factors[0] if factors[0] == 1 else float(np.float64(factors[0]) ** float(node.operator.degree or 0))
-        return node._replace(scale=_product(node.scale, gain), children=tuple(map(_over, children, factors)))
+        return node._replace(
+            scale=_product(node.scale, gain), children=tuple(map(_over, children, factors, strict=True))
+        )
     shift = children[0].shift
     if name == "exp" and trees.is_free(shift) and abs(shift) < 50:
         return node._replace(scale=float(node.scale * math.exp(shift)), children=(children[0]._replace(shift=0),))

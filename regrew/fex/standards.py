@@ -34,7 +34,7 @@ class Standard:
     precision: float
 
     @staticmethod
-    def of(loss: Loss, dimension: int, key: Key) -> "Standard":
+    def of(loss: Loss, dimension: int, key: Key) -> Standard:
         """Takes the scale from u = 0, or from a slope where the loss of that is zero or undefined."""
 
         def line(slope: Any) -> Callable[[Any], Any]:

@@ -20,7 +20,7 @@ Path = tuple[int, ...]  # which child to take, from the root down
 
 class Node(NamedTuple):
     operator: Primitive
-    children: tuple["Node", ...] = ()
+    children: tuple[Node, ...] = ()
     scale: Constant = 1
     shift: Constant = 0
     weights: tuple[Constant, ...] = ()  # of a leaf, one for each coordinate

@@ -16,7 +16,7 @@ class Architecture(NamedTuple):
     frequencies: tuple[float, ...]  # of the rotary embedding
 
     @staticmethod
-    def of(config: Any) -> "Architecture":
+    def of(config: Any) -> Architecture:
         """Reads a `transformers` configuration, and refuses the options that the decoder lacks."""
         unsupported = {
             f"hidden_act={config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),

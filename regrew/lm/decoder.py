@@ -58,7 +58,7 @@ class Decoder(TunableModel):
     packs = True
 
     @staticmethod
-    def of(weights: Weights, architecture: Architecture, mesh: Mesh | None) -> "Decoder":
+    def of(weights: Weights, architecture: Architecture, mesh: Mesh | None) -> Decoder:
         return Decoder(weights, {}, architecture, mesh, weights[EMBEDDING].dtype == jnp.uint16 and _has_bfloat16())
 
     def init(self, key: Key, lora: int | None) -> Weights:

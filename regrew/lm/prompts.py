@@ -38,7 +38,7 @@ class Prompts(Part):
     table: Table = static()
 
     @staticmethod
-    def of(data: Any, model: Model, length: int, template: Mapping[str, Any]) -> "Prompts":
+    def of(data: Any, model: Model, length: int, template: Mapping[str, Any]) -> Prompts:
         """Tokenizes strings as they are, and chats through the tokenizer's template, which is given `template`."""
         table = Table(data)
         encoded = [_encoded(model.tokenizer, prompt, template) for prompt in table.prompts]

@@ -27,7 +27,7 @@ class Scorer:
     tokenizer: Any
 
     @staticmethod
-    def of(score: Any, weights: Any, callback: Any, tokenizer: Any) -> "Scorer":
+    def of(score: Any, weights: Any, callback: Any, tokenizer: Any) -> Scorer:
         functions = tuple(score) if isinstance(score, list | tuple) else (score,)
         if not functions or not all(map(callable, functions)):
             raise TypeError(f"score must be a function or a list of functions; got {score!r}")

@@ -62,13 +62,13 @@ class Kernel(NamedTuple):
         flow = mass[..., None] * self.probabilities
         return arrivals.add(flow, mode="promise_in_bounds", wrap_negative_indices=False)
 
-    def choosing(self, actions: Array) -> "Kernel":
+    def choosing(self, actions: Array) -> Kernel:
         """Returns the chain of states under one action for each state."""
         states, n_actions, width = self.probabilities.shape
         rows = jnp.arange(states, dtype=actions.dtype) * n_actions + actions
         return jax.tree.map(lambda table: take(table.reshape(-1, width), rows), self)
 
-    def following(self, policy: Array) -> "Kernel":
+    def following(self, policy: Array) -> Kernel:
         """Returns the chain of states under action probabilities (S, A)."""
         joint = policy[..., None] * self.probabilities
         if self.next_states is None:
@@ -129,11 +129,11 @@ class Ragged(NamedTuple):
             arrivals = arrivals.at[block.next_states].add(mass.ravel()[block.rows, None] * block.probabilities)
         return arrivals
 
-    def choosing(self, actions: Array) -> "Ragged":
+    def choosing(self, actions: Array) -> Ragged:
         chosen = jax.nn.one_hot(actions, self.probabilities.shape[1], dtype=self.probabilities.dtype)
         return self._chain(self.short.choosing(actions), chosen)
 
-    def following(self, policy: Array) -> "Ragged":
+    def following(self, policy: Array) -> Ragged:
         return self._chain(self.short.following(policy), policy)
 
     def dense(self) -> Array:
@@ -152,7 +152,7 @@ class Ragged(NamedTuple):
             flat = flat.at[block.rows].add(jnp.sum(block.probabilities * outcomes(block), axis=-1))
         return flat.reshape(means.shape)
 
-    def _chain(self, short: Kernel, policy: Array) -> "Ragged":
+    def _chain(self, short: Kernel, policy: Array) -> Ragged:
         assert short.next_states is not None
         long_rows = tuple(
             RowBlock(self._states(block), policy.ravel()[block.rows, None] * block.probabilities, block.next_states)

@@ -41,7 +41,7 @@ class _Model(NamedTuple):
     rewards: np.ndarray  # (S, A)
     resolution: float  # the relative rounding of the rewards
 
-    def only(self, allowed: np.ndarray) -> "_Model":
+    def only(self, allowed: np.ndarray) -> _Model:
         return self._replace(rewards=np.where(allowed, self.rewards, -np.inf))
 
     def expect(self, values: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ class Rows(Part):
     size: int = static()
 
     @staticmethod
-    def of(data: Any, name: str = "data", *, floats: bool = False) -> "Rows":
+    def of(data: Any, name: str = "data", *, floats: bool = False) -> Rows:
         """Checks and copies a user's data. A frame becomes a dict of its columns; inside a pytree, a matrix."""
         if (names := labels.column_names(data)) is not None:
             labels.require_unique(name, names)

@@ -31,7 +31,7 @@ class Summary(NamedTuple):
     log_rarity: Array  # of the mean inverse propensity
 
     @staticmethod
-    def of(rewards: Array, log_probs: Array) -> "Summary":
+    def of(rewards: Array, log_probs: Array) -> Summary:
         worst, span = rewards.min(), jnp.ptp(rewards)
         shares, log_rarity = (rewards - worst) / moments.unit(span), jax.nn.logmeanexp(-log_probs)
         return Summary(worst, span, shares.mean(), _CAUTION * shares.std(), log_rarity)

@@ -35,7 +35,7 @@ class Variables(Part):
     structure: Any = static()
 
     @staticmethod
-    def of(start: Tree, low: Tree, high: Tree, spread: Tree, integer: Tree) -> "Variables":
+    def of(start: Tree, low: Tree, high: Tree, spread: Tree, integer: Tree) -> Variables:
         """Checks what `black_box` was given."""
         found, structure = jax.tree.flatten_with_path(start, is_leaf=is_number_list)
         numbers = as_params([(leaf,) for _, leaf in found if not isinstance(leaf, Discrete)])
@@ -80,7 +80,7 @@ class Variables(Part):
                 return jax.nn.one_hot(part.argmax(), part.size, dtype=part.dtype)
             return jnp.round(inside) if slot.kind == "integer" else inside
 
-        parts = map(nearest, self.slots, self._parts(vector), self._parts(self.clipped(vector)))
+        parts = map(nearest, self.slots, self._parts(vector), self._parts(self.clipped(vector)), strict=True)
         return jnp.concatenate([part.ravel() for part in parts])
 
     def point(self, vector: Array) -> Tree:
@@ -91,7 +91,7 @@ class Variables(Part):
                 return part
             return part.astype(int) if slot.kind == "integer" else slot.first + part.argmax()
 
-        return self.structure.unflatten(map(value, self.slots, self._parts(self.legal(vector))))
+        return self.structure.unflatten(map(value, self.slots, self._parts(self.legal(vector)), strict=True))
 
     def _parts(self, vector: Array) -> list[Array]:
         parts = jnp.split(vector, np.cumsum([math.prod(slot.shape) for slot in self.slots])[:-1])

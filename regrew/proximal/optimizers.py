@@ -76,7 +76,7 @@ def examine(optimizer: Method, state: optax.OptState, params: Params, regularize
 
     try:
         step = Flow(update, params, state, params, jnp.zeros(()))
-    except (TypeError, ValueError):  # It needs arguments of its own, which only `update` is given.
+    except TypeError, ValueError:  # It needs arguments of its own, which only `update` is given.
         step = None
     if _MEASURE_DISTANCE.isdisjoint(classes) and _uses_a_copy(optimizer, params, step):
         raise _refusal(f"it {_KEEPS_POINT}")

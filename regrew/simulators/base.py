@@ -87,15 +87,15 @@ class Simulator(abc.ABC):
     def expose(self, read: Callable[[Mapping[str, Any]], Any], act: Callable[[Tree], Array] | None) -> None:  # noqa: B027
         """Makes sure that steps give the entries of `info` that `read` reads. Under a mask, `act` gives actions."""
 
-    def with_horizon(self, horizon: int) -> "Simulator":
+    def with_horizon(self, horizon: int) -> Simulator:
         """Returns the simulator for a time limit that the user chose."""
         return self
 
-    def differentiable(self) -> "Simulator":
+    def differentiable(self) -> Simulator:
         """Returns the simulator with derivatives that flow through its steps, or raises if there is none."""
         return self
 
-    def for_rendering(self) -> "Simulator":
+    def for_rendering(self) -> Simulator:
         """Returns a simulator of the same episodes that has `snapshot` and `frames`."""
         return self
 

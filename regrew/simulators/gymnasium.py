@@ -85,7 +85,7 @@ class Hosted(Simulator):
     def differentiable(self) -> NoReturn:
         raise ValueError("pathwise cannot differentiate through a Gymnasium environment; use score_function")
 
-    def for_rendering(self) -> "Hosted":
+    def for_rendering(self) -> Hosted:
         env = self.envs[0]
         if env.render_mode == "rgb_array" and not self.vector:
             return self
@@ -167,7 +167,7 @@ class Hosted(Simulator):
 
     def _narrowed(self, observations: Tree) -> list[np.ndarray]:
         """Returns copies of the arrays of a vector's observations."""
-        return list(map(values.narrowed, values.columns(self.shapes, observations), self.dtypes))
+        return list(map(values.narrowed, values.columns(self.shapes, observations), self.dtypes, strict=True))
 
     def _written(self, arrays: list[np.ndarray], lanes: np.ndarray, observations: Any) -> list[np.ndarray]:
         """Puts one observation in each of these lanes."""

@@ -32,12 +32,12 @@ class Gymnax(Functional, Part):
     one_hot_since = 2
 
     @staticmethod
-    def named(name: str) -> "Gymnax":
+    def named(name: str) -> Gymnax:
         with jax.ensure_compile_time_eval():
             return Gymnax.of(*checks.optional("gymnax", "envs").make(name))
 
     @staticmethod
-    def of(env: Any, settings: Any = None) -> "Gymnax":
+    def of(env: Any, settings: Any = None) -> Gymnax:
         if not hasattr(env, "is_truncated"):
             raise ImportError("regrew needs gymnax 1.1 or later, which tells a time limit from a termination")
         with jax.ensure_compile_time_eval():
@@ -63,10 +63,10 @@ class Gymnax(Functional, Part):
             reward = jnp.where(self.settings.max_steps_in_episode > self.horizon, jnp.nan, reward)
         return Outcome(state, observation, reward, terminated, truncated, info)
 
-    def with_horizon(self, horizon: int) -> "Gymnax":
+    def with_horizon(self, horizon: int) -> Gymnax:
         return dataclasses.replace(self, horizon=horizon, guarded=False)
 
-    def differentiable(self) -> "Gymnax":
+    def differentiable(self) -> Gymnax:
         if not self.env.supports_transition_gradients:
             raise ValueError(f"gymnax's {self.env.name} stops the derivatives of its steps; use score_function")
 

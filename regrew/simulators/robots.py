@@ -44,7 +44,7 @@ class Robot(Functional, Part):
     variants: list[Any]
 
     @staticmethod
-    def of(env: Any) -> "Robot":
+    def of(env: Any) -> Robot:
         training, layers = checks.optional("brax.envs.wrappers.training", "robots"), _layers(env)
         single, settings = layers[-1], getattr(layers[-1], "_config", {})
         if settings.get("vision"):
@@ -98,7 +98,7 @@ class Robot(Functional, Part):
     def own_state(self, state: State) -> Tree:
         return state.own
 
-    def differentiable(self) -> "Robot":
+    def differentiable(self) -> Robot:
         if self._on_warp:
             raise ValueError("MuJoCo Warp has no derivatives; use score_function")
         return self

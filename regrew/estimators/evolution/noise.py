@@ -19,7 +19,7 @@ class Noise(NamedTuple):
     centre: Array  # the average of the recent means
 
     @staticmethod
-    def none(mean: Array) -> "Noise":
+    def none(mean: Array) -> Noise:
         zero = jnp.zeros((), mean.dtype)
         return Noise(zero, jnp.array(False), zero, zero, mean)
 
@@ -28,12 +28,12 @@ class Noise(NamedTuple):
         """The share of the usual step to take."""
         return (1 + self.turns / 4) ** -0.5
 
-    def given(self, spread: Array) -> "Noise":
+    def given(self, spread: Array) -> Noise:
         """Takes in a generation's spread. The scale follows ever more slowly, so jackpots count in full."""
         scale = jnp.where(self.matters, moments.blended(self.scale, spread, self.rate**2 / 2), spread)
         return self._replace(matters=self.matters | (self.seen > _AUDIBLE * spread), scale=scale)
 
-    def steered(self, path: Array, mean: Array) -> "Noise":
+    def steered(self, path: Array, mean: Array) -> Noise:
         """Kesten's rule: the step falls while the mean wanders, and recovers when its `path` has a direction."""
         directed = (path**2).sum() > len(path) + 3 * math.sqrt(2 * len(path))
         hidden = jnp.minimum(self.seen / moments.unit(2 * self.scale), 1) ** 2

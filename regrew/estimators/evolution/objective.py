@@ -23,7 +23,7 @@ class Scored(NamedTuple):
     excess: Array  # of each cost over its limit
 
     @staticmethod
-    def none(shape: tuple[int, ...], like: Array, costs: int) -> "Scored":
+    def none(shape: tuple[int, ...], like: Array, costs: int) -> Scored:
         zeros = jnp.zeros(shape, like.dtype)
         return Scored(zeros[..., None] + like, zeros + jnp.nan, zeros, jnp.zeros((*shape, costs), like.dtype))
 
@@ -32,10 +32,10 @@ class Scored(NamedTuple):
         """The total excess over the limits; infinite where the evaluation failed."""
         return jnp.where(jnp.isnan(self.score), jnp.inf, jnp.maximum(self.excess, 0).sum(-1))
 
-    def above(self, other: "Scored") -> Array:
+    def above(self, other: Scored) -> Array:
         return (self.score - other.score) + (self.rest - other.rest)
 
-    def row(self, index: Array | int | slice) -> "Scored":
+    def row(self, index: Array | int | slice) -> Scored:
         return jax.tree.map(lambda column: column[index], self)
 
 
@@ -51,7 +51,7 @@ class Prices(NamedTuple):
         excess = jnp.maximum(excess / self.unit, -linear / self.weight)
         return (linear * excess + self.weight * excess**2 / 2).sum(-1)
 
-    def updated(self, scored: Scored) -> "Prices":
+    def updated(self, scored: Scored) -> Prices:
         """Takes the scales from the latest points, so that no units matter, and moves λ by their mean excess."""
         excess = jnp.where(jnp.isfinite(scored.score)[:, None], scored.excess, jnp.nan)
         unit, mean = jax.vmap(spread, 1)(excess), jnp.nanmean(excess, 0)

@@ -26,12 +26,12 @@ class Course(NamedTuple):
     flat: Array  # generations in a row with nothing left to gain
 
     @staticmethod
-    def fresh(like: Array, costs: int) -> "Course":
+    def fresh(like: Array, costs: int) -> Course:
         zeros, ones, zero = jnp.zeros_like(like), jnp.ones(costs, like.dtype), jnp.int32(0)
         prices = Prices(0 * ones, ones, jnp.ones((), like.dtype))
         return Course(Paths(zeros, zeros), prices, Scored.none((), like, costs), zero, zero, zero)
 
-    def aged(self, merits: Array, record: Scored) -> "Course":
+    def aged(self, merits: Array, record: Scored) -> Course:
         """Takes in a generation's merits, and the best point of all courses."""
         gap = jnp.where((self.best.excess <= 0).all(), jnp.nan_to_num(record.above(self.best)), 0)
         flat = jnp.nan_to_num(jnp.nanmax(merits) - jnp.nanmin(merits)) <= _HOPELESS * gap
