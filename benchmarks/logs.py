@@ -88,7 +88,7 @@ def peers(task):
     for name in ("ridge", "logistic"):
         yield name, task.accuracy(np.stack([predicted(a, name == "logistic") for a in range(task.actions)], 1))
     for strength in (1, 100):
-        learner = IPWLearner(int(task.actions), 1, linear_model.LogisticRegression(C=strength, max_iter=1000))
+        learner = IPWLearner(int(task.actions), 1, linear_model.LogisticRegression(alpha=1 / strength, max_iter=1000))
         learner.fit(x, actions, rewards, propensities)
         yield f"IPWLearner, C={strength}", task.accuracy(learner.predict(test)[..., 0])
 

@@ -32,7 +32,7 @@ def problem(rows, sensitivity):
 
 
 def refitted(x, y, sensitivity, rounds, solver="lbfgs", tol=1e-4):
-    model = LogisticRegression(C=1 / (RIDGE * len(y)), fit_intercept=False, warm_start=True, solver=solver, tol=tol)
+    model = LogisticRegression(alpha=RIDGE * len(y), fit_intercept=False, warm_start=True, solver=solver, tol=tol)
     theta = np.zeros(FEATURES, x.dtype)
     for _ in range(rounds):
         theta = model.fit(x + (sensitivity * MOVABLE * theta).astype(x.dtype), y).coef_[0]

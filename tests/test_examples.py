@@ -73,7 +73,7 @@ def test_sparse_logistic_regression_matches_scikit_learn():
         weights = np.asarray(weights, float)
         return np.logaddexp(0, (1 - 2 * y) * (x @ weights + float(bias))).mean() + 0.01 * np.abs(weights).sum()
 
-    peer = LogisticRegression(C=1 / (0.01 * len(y)), l1_ratio=1, solver="saga", tol=1e-9, max_iter=10**5).fit(x, y)
+    peer = LogisticRegression(alpha=0.01 * len(y), l1_ratio=1, solver="saga", tol=1e-9, max_iter=10**5).fit(x, y)
     params = rg.train(job.method(x, y, 0.01, 0.5, 24), job.start(x), KEY, 30_000).params
     assert objective(**params) == pytest.approx(objective(peer.coef_[0], peer.intercept_[0]), abs=1e-6)
     np.testing.assert_array_equal(params["weights"] == 0, peer.coef_[0] == 0)

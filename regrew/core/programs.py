@@ -71,7 +71,7 @@ def program(
     """
     traces = tuple(closure.trace for closure in find(Closure, closures))
     embedded, cache = [array for trace in traces for array in trace.embedded], _shared
-    if jax.config.jax_use_simplified_jaxpr_constants and any(isinstance(a, np.ndarray) for a in embedded):  # pyright: ignore
+    if simplified_constants() and any(isinstance(array, np.ndarray) for array in embedded):
         cache = _Cache()  # while it is kept, JAX reuses its conversion of a NumPy array that may have changed
     elif bytes_of(embedded) > _MOST_EMBEDDED_BYTES or any(trace.calls_host for trace in traces):
         cache = _Cache() if owner is None else _by_owner.setdefault(owner, _Cache())
@@ -81,6 +81,11 @@ def program(
     if len(cache) > _MOST_PROGRAMS:
         cache.popitem(last=False)
     return found
+
+
+def simplified_constants() -> bool:
+    """Says whether JAX writes whole arrays into a trace, which is an option of 0.11."""
+    return jax.config.values.get("jax_use_simplified_jaxpr_constants", False)
 
 
 def options_for(closure: Closure, *, once: bool) -> tuple[Any, ...]:

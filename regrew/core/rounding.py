@@ -43,7 +43,7 @@ def require_kept(
         return name + place, table[(slice(None), *at)]
 
     low, high = _extremes(table)
-    size = np.maximum(np.abs(low), np.abs(high))
+    size = np.maximum(-low, high)
     if np.dtype(dtype).kind in "iu":
         for index in np.flatnonzero(size > np.iinfo(dtype).max):
             require_fits(*column(index), dtype)
@@ -52,7 +52,8 @@ def require_kept(
         limits, spread = np.finfo(dtype), high - low
     allowed = 1e-3 * np.where(spread <= 16 * np.finfo(float).eps * size, size, spread)
     # The extremes bound the error, so that only the rare column near the limit is read again.
-    bound = np.where(size > limits.max, np.inf, np.maximum(size * limits.eps / 2, np.minimum(size, limits.tiny)))
+    bound = (size * limits.eps / 2).clip(size.clip(max=limits.tiny))
+    bound[size > limits.max] = np.inf
     for index in np.flatnonzero(bound > allowed):
         label, entries = column(index)
         if (error := max(_error(block, dtype) for block in _blocks(entries))) > allowed[index]:
@@ -77,15 +78,22 @@ def _extremes(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns each column's least and greatest finite entry, or zeros if it has none."""
     width = table.size // len(table)
     low, high = np.full(width, np.inf), np.full(width, -np.inf)
-    for block in _blocks(table):
-        # NumPy is slow to reduce along short rows.
-        block = np.asarray(block.reshape(-1, width), float, order="F" if width < 32 else "K")
-        least, greatest = block.min(0), block.max(0)
-        if not (np.isfinite(least).all() and np.isfinite(greatest).all()):
-            finite = np.isfinite(block)
-            least, greatest = np.where(finite, block, np.inf).min(0), np.where(finite, block, -np.inf).max(0)
-        low, high = np.minimum(low, least), np.maximum(high, greatest)
-    return np.where(low <= high, low, 0), np.where(low <= high, high, 0)
+    for part in _blocks(table):
+        least, greatest = _finite_extremes(part.reshape(-1, width))
+        low.clip(max=least, out=low)
+        high.clip(min=greatest, out=high)
+    empty = low > high
+    low[empty] = high[empty] = 0
+    return low, high
+
+
+def _finite_extremes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows = np.asarray(rows, float, order="F" if rows.shape[1] < 32 else "K")  # NumPy is slow along short rows
+    least, greatest = rows.min(0), rows.max(0)
+    if np.isfinite(least).all() and np.isfinite(greatest).all():
+        return least, greatest
+    finite = np.isfinite(rows)
+    return rows.min(0, initial=np.inf, where=finite), rows.max(0, initial=-np.inf, where=finite)
 
 
 def _error(entries: np.ndarray, dtype: Any) -> float:

@@ -148,7 +148,7 @@ def _not_finite(ascent: Params, values: Array, log_weights: np.ndarray) -> Itera
     ]
     if not np.isfinite(log_weights).all():
         yield Finding("not_finite", "log_prob is NaN or infinite at some of the problem's own samples")
-    elif not np.isfinite(values).all():
+    elif not jnp.isfinite(values).all():
         yield Finding("not_finite", "the reward or the cost is NaN or infinite at some samples")
     elif paths:
         yield Finding(

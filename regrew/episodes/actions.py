@@ -34,7 +34,7 @@ def smooth_shapes(sizes: tuple[int, ...]) -> np.ndarray:
     Added to free outputs, they let neighbours learn from each other if the choices are ordered, and do nothing if not.
     """
     rows: list[np.ndarray] = [np.zeros((0, sum(sizes)))]
-    for first, size in zip(np.cumsum((0, *sizes)), sizes, strict=False):
+    for first, size in zip(np.cumsum((0, *sizes)).tolist(), sizes, strict=False):
         if size >= _ORDERED:
             shapes = np.polynomial.legendre.legvander(np.linspace(-1, 1, size), _SHAPES).T[1:]
             rows.append(np.pad(shapes * math.sqrt(size), [(0, 0), (first, sum(sizes) - first - size)]))

@@ -85,7 +85,7 @@ def as_policy(mdp: Tabular, policy: Any) -> Array:
 
 
 def _defined(mdp: Tabular, values: Array) -> Array:
-    if mdp.undiscounted and not checks.is_traced(values) and np.isnan(values).any():
+    if mdp.undiscounted and not checks.is_traced(values) and np.isnan(np.asarray(values)).any():
         raise ValueError(
             "at a discount of 1 the policy's total reward is undefined: it may go on for ever with both gains and "
             "losses, whose sum has no limit. Use a discount below 1"

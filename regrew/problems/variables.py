@@ -126,7 +126,7 @@ def _leaf(
         return Slot((start.n,), "choice", start.start), [jnp.full(start.n, value, dtype) for value in (0.5, 0.3, 0, 1)]
     if not isinstance(integer, bool | np.bool_ | None):
         raise ValueError(f"integer{path} must be True or False for a whole leaf; give integers a leaf of their own")
-    xp = jnp if checks.is_traced((start, low, high, spread)) else np  # NumPy keeps every digit of a bound
+    xp: Any = jnp if checks.is_traced((start, low, high, spread)) else np  # NumPy keeps every digit of a bound
 
     def read(name: str, value: Any) -> Any:
         value = checks.floating(value) if checks.is_traced(value) else checks.real(name + path, value).astype(float)
@@ -152,9 +152,9 @@ def _leaf(
         low, high, spread = xp.ceil(xp.maximum(low, -exact)), xp.floor(xp.minimum(high, exact)), xp.maximum(spread, 0.5)
     inner_low, inner_high = (bound.astype(dtype) for bound in (low, high))
     if xp is np:  # rounded inward, unless no number of this precision lies between
-        raised = np.where(inner_low < low, np.nextafter(inner_low, np.array(np.inf, dtype)), inner_low)
-        lowered = np.where(inner_high > high, np.nextafter(inner_high, np.array(-np.inf, dtype)), inner_high)
-        inner_low, inner_high = np.minimum(raised, lowered), lowered
+        above, below = xp.nextafter(inner_low, np.inf), xp.nextafter(inner_high, -np.inf)
+        inner_high = xp.where(inner_high > high, below, inner_high)
+        inner_low = xp.minimum(xp.where(inner_low < low, above, inner_low), inner_high)
     x = xp.clip(x.astype(dtype), inner_low, inner_high)
     slot = Slot(np.shape(x), "integer" if integer else "real")
     return slot, [jnp.asarray(part, dtype) for part in (x, spread, inner_low, inner_high)]

@@ -45,7 +45,7 @@ def _quotients(old: Array, new: Array, slopes: Array, sign: int) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _filter_singular_values(function: _Filter, x: Array, setting: Array) -> Array:
     if x.shape[-2] > x.shape[-1]:  # LAPACK reads by columns, so the wide case is its quick, tall one.
-        return _filter_singular_values(function, x.mT, setting).mT
+        return _filter_singular_values(function, x.mT, setting).mT  # pyright: ignore
     right, values, left = jnp.linalg.svd(x.mT, full_matrices=False)
     return _compose(left.mT, function(values, setting)[0], right.mT)
 

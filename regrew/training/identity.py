@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrew.core import devices, host, settings
+from regrew.core import devices, host, programs, settings
 from regrew.core.arrays import digest
 from regrew.core.closures import Closure
 from regrew.core.types import Metrics
@@ -80,7 +80,7 @@ def _environment() -> list[Any]:
     """Returns what a traced program depends on, besides the user's code."""
     libraries = map(importlib.metadata.version, ("jax", "jaxlib", "optax", "flax"))
     machine = jax.default_backend(), jax.device_count(), devices.available_memory()
-    return [_own_source(), *libraries, *machine, jax.config.jax_use_simplified_jaxpr_constants]  # pyright: ignore
+    return [_own_source(), *libraries, *machine, programs.simplified_constants()]
 
 
 @functools.cache

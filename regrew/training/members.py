@@ -36,7 +36,8 @@ class Members:
     def run(self, key: Key, label: dict[str, Array], steps: int) -> Run:
         """Trains the member with this label."""
         init_key, run_key = member_keys(key, label["seed"])
-        method = self.method(**{name: label[name] for name in self.names}) if callable(self.method) else self.method
+        settings = {name: label[name] for name in self.names}
+        method: Any = self.method(**settings) if callable(self.method) else self.method
         params = self.params(init_key) if callable(self.params) else self.params
         return train(method, params, run_key, steps, **self.options)
 

@@ -101,7 +101,7 @@ def test_learning_does_not_chase_one_lucky_row():
     assert learned(rg.auto)[0] > 0.9
 
 
-@pytest.mark.parametrize("model", [linear_model.LinearRegression(), linear_model.LogisticRegression(C=100)])
+@pytest.mark.parametrize("model", [linear_model.LinearRegression(), linear_model.LogisticRegression(alpha=0.01)])
 def test_a_reward_model_is_fitted_for_each_action(model):
     x, log_probs, rewards = drawn(3000)
     table = rg.logged(log_prob, x, log_probs, 5 * rewards - 1, reward_model=model, action=1).data.columns["predictions"]
