@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import regrew as rg
 from regrew.constraints import kkt, minimize
+from regrew.core import programs
 from regrew.core.closures import hoist
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -268,3 +269,15 @@ def test_dropped_arrays_are_freed(call, wrap):
     used()
     gc.collect()
     assert [array for array in jax.live_arrays() if array.size == 100_003] == []
+
+
+def test_dropped_programs_are_freed():
+    """Each holds some memory maps, of which a process has a fixed number."""
+
+    def live_after(power):
+        rg.train(descent(lambda x, row: x**power), 1.0, KEY, 1)
+        programs.forget()
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    assert live_after(2) >= live_after(3)

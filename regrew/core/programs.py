@@ -43,10 +43,13 @@ class Executable:
     def bound(self, *args: Tree) -> functools.partial[Tree]:
         """Gives JAX only the leaves, since its global caches would keep a closure's trace, and all in it, alive."""
         (leaves, forms), function = zip(*map(jax.tree.flatten, args), strict=True), self.function
-        if forms not in self._jitted:  # an argument that is not read is kept, since it may be what names the devices
+        # An argument that is not read may be what names the devices. Only then is it kept, since with `keep_unused`
+        # JAX never frees a program, and some dozens of large ones use up the memory maps that Linux allows.
+        placed = any(map(_is_placed, jax.tree.leaves(leaves)))
+        if (forms, placed) not in self._jitted:
             flat = lambda *leaves: function(*map(jax.tree.unflatten, forms, leaves, strict=True))  # noqa: E731
-            self._jitted[forms] = jax.jit(flat, keep_unused=True, **self.options)
-        return functools.partial(self._jitted[forms], *leaves)
+            self._jitted[forms, placed] = jax.jit(flat, keep_unused=placed, **self.options)
+        return functools.partial(self._jitted[forms, placed], *leaves)
 
     def require_memory(self, *args: Tree) -> None:
         if self.working_bytes is None and not tracing(args):
@@ -55,6 +58,12 @@ class Executable:
             size = usage.temp_size_in_bytes + usage.output_size_in_bytes if usage else 0
             devices.require_memory("one call", size, "a smaller batch")
             self.working_bytes = size - (usage.alias_size_in_bytes if usage else 0)
+
+
+def _is_placed(leaf: Any) -> bool:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf.sharding is not None
+    return isinstance(leaf, jax.Array) and not checks.is_traced(leaf) and leaf.committed
 
 
 def program(
