@@ -28,6 +28,11 @@ def named(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> dict[str,
     }
 
 
+def named_shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
+    """For comparing trees, whose own `==` may not work: a simulator's state can hold arrays that are not leaves."""
+    return {name: np.shape(leaf) for name, leaf in named(tree).items()}
+
+
 def on_host(leaf: Any) -> np.ndarray:
     """Returns the whole of an array, or a key's words. Every process must ask for one that is split among them."""
     leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf

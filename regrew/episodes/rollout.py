@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from regrew.core import devices
+from regrew.core.arrays import named_shapes
 from regrew.core.checks import precise
 from regrew.core.control import any_across_vmap, select, zeros_of
 from regrew.core.host import refuse_vmap
@@ -80,7 +81,7 @@ class Runner(Part):
             return self.advance(params, cursor, *draws)
 
         following, step = jax.eval_shape(first_step)
-        before, after = (jax.tree.map(jnp.shape, (point.state, point.observation)) for point in (cursor, following))
+        before, after = (named_shapes((point.state, point.observation)) for point in (cursor, following))
         if before != after:
             raise ValueError(f"step must keep the shapes of reset's (state, observation), {before}; got {after}")
         # Simulators often start a float as the integer 0, so the dtypes that count are a step's.

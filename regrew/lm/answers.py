@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks, moments, programs
+from regrew.core.arrays import named_shapes
 from regrew.core.params import as_params
 from regrew.core.parts import static
 from regrew.core.reports import Report
@@ -220,7 +221,7 @@ class LanguageProblem(base.BaseProblem):
 
     def _checked(self, params: Params) -> Weights:
         expected = jax.eval_shape(lambda: self.init(jax.random.key(0)))
-        if not isinstance(params, dict) or jax.tree.map(jnp.shape, params) != jax.tree.map(jnp.shape, expected):
+        if not isinstance(params, dict) or named_shapes(params) != named_shapes(expected):
             raise ValueError(f"params must be shaped like problem.init(key), for this model and lora={self.lora}")
         return {name: checks.floating(params[name]).astype(like.dtype) for name, like in expected.items()}
 

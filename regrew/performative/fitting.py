@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks, labels, programs
+from regrew.core.arrays import named_shapes
 from regrew.core.params import as_params, trained
 from regrew.core.parts import static
 from regrew.core.types import Array, Key, Params, Tree
@@ -216,7 +217,7 @@ def fit_shift(
         return jnp.concatenate([checks.precise(leaf).ravel() for leaf in leaves])
 
     models = list(map(as_params, deployed))
-    if any(jax.tree.map(jnp.shape, model) != jax.tree.map(jnp.shape, models[0]) for model in models):
+    if any(named_shapes(model) != named_shapes(models[0]) for model in models):
         raise ValueError("every deployed model must have the same shape")
     points = np.array(list(map(vector, models)), float)
     checks.require("every deployed model", np.abs(points).max(), np.isfinite, "finite")

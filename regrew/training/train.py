@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regrew.core import checks, devices, host, meshes, programs, reports, settings
-from regrew.core.arrays import digest, frozen
+from regrew.core.arrays import digest, frozen, named_shapes
 from regrew.core.closures import Closure, hoist
 from regrew.core.params import as_params
 from regrew.core.reports import Status
@@ -146,7 +146,7 @@ def _origin(method: Method, run: Params | Run) -> Run:
             return dataclasses.replace(run, state=loading.state_of(shapes, arrays))
         except CheckpointError:
             return dataclasses.replace(run, state=None, iterate=run.params)
-    if jax.tree.map(jnp.shape, shapes) != jax.tree.map(jnp.shape, run.state):
+    if named_shapes(shapes) != named_shapes(run.state):
         raise ValueError("this run's state belongs to another method; pass run.params to start a new run there")
     return run
 

@@ -95,7 +95,7 @@ def test_segments_start_anew_after_their_environments_were_used_for_something_el
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("trouble", "message"), [("raise", "the simulator broke"), ("nan", "NaN")])
 def test_trouble_keeps_the_run_and_leaves_no_worker(trouble, message):
-    problem = rg.episodes(AsyncVectorEnv([lambda: Three(trouble)] * 2), horizon=10)
+    problem = rg.episodes(AsyncVectorEnv([lambda: Three(trouble)] * 2, context="fork"), horizon=10)
     with pytest.raises(rg.TrainingError, match=f"step 3.*{message}") as caught:
         rg.train(plain(problem, 2), problem.init(KEY), KEY, 10)
     assert caught.value.run.history["reward"].tolist() == [3, 3]
