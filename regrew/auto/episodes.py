@@ -14,11 +14,9 @@ from regrew.auto.steps import (
     SAMPLES,
     SHORT,
     SHORT_MEMORY,
-    at_divergence,
     episodes_in_batch,
     in_trust_region,
     limited,
-    most_rate,
     proximal_adam,
 )
 from regrew.core import devices, moments
@@ -33,7 +31,10 @@ from regrew.estimators.staged import staged
 from regrew.problems.base import Traits
 from regrew.prox import Regularizer, sizes
 
-_ENDING_RATE = 3e-4  # the first of the second stage
+_ENDING_RATE, _ENDING_CEILING = 3e-4, 1.5e-3  # the second stage's first rate, and the first bound on it
+_ENDING_DIVERGENCE = 0.01
+_HALVING = 100  # batches after which that bound has halved. One learned from θ's moves falls too soon in noise
+_RECENCY = 3  # so that the statistics forget where the first, random policy went
 _LEAST_START, _MOST_START = 100_000, 4_000_000  # environment steps
 _ENDING_STEPS = 8  # on each batch of whole episodes
 _EASING = 125  # batches over which a penalty comes to its strength
@@ -50,17 +51,18 @@ def in_stages(problem: Any, regularizer: Regularizer | None, limit: Any, size: i
     traits = problem.traits
     lanes: int = size or traits.capacity or (8 if devices.on_cpu() or not traits.shardable else 64)
     after = min(max(4 * traits.steps**2, _LEAST_START), _MOST_START)  # whole episodes are the noisier, the longer
-    stages = []
+
+    def stages(problem: Any) -> tuple[tuple[Method, str], ...]:
+        first = _by_replay(problem, regularizer, lanes) if traits.replayable else _in_segments(problem, lanes)
+        return first, _on_whole_episodes(problem, regularizer, size or episodes_in_batch(traits))
 
     def both(problem: Any) -> Method:
-        stages.append(_by_replay(problem, regularizer, lanes) if traits.replayable else _in_segments(problem, lanes))
-        stages.append(_on_whole_episodes(problem, regularizer, limit, size or episodes_in_batch(traits)))
-        return staged(stages[0][0], stages[1][0], after=after, trial=_LEAST_START)
+        return staged(*(method for method, _ in stages(problem)), after=after, trial=_LEAST_START)
 
-    method = averaged(limited(problem, lanes, limit, both), regularizer)
-    return method, (
-        f"{stages[0][1]}. Once the return stops rising after {after:,} steps, or is below its start after "
-        f"{_LEAST_START:,}: {stages[1][1]}{CENTRED}"
+    (_, first), (_, second) = stages(problem)
+    return averaged(limited(problem, lanes, limit, both), regularizer), (
+        f"{first}. Once the return stops rising after {after:,} steps, or is below its start after "
+        f"{_LEAST_START:,}: {second}{CENTRED}"
         + ("" if limit is None else "; one Lagrange multiplier serves both stages")
         + ". The result is an average of the latest iterates"
     )
@@ -114,10 +116,14 @@ def _in_segments(problem: Any, lanes: int) -> tuple[Method, str]:
     )
 
 
-def _on_whole_episodes(problem: Any, regularizer: Regularizer | None, limit: Any, episodes: int) -> tuple[Method, str]:
-    problem = with_critic(problem, gae_lambda="auto", critic=default_critic(), centre=True)
+def _on_whole_episodes(problem: Any, regularizer: Regularizer | None, episodes: int) -> tuple[Method, str]:
+    problem = with_critic(problem, gae_lambda="auto", critic=default_critic(), centre=True).replace(recency=_RECENCY)
     make = in_trust_region(problem, episodes, regularizer, _ENDING_STEPS, min(episodes, 2))
-    return at_divergence(problem, make, _ENDING_RATE, most_rate(limit, _ENDING_STEPS)), (
+    pace = {
+        "divergence": optax.constant_schedule(_ENDING_DIVERGENCE),
+        "ceiling": lambda count: _ENDING_CEILING / (1 + count / _HALVING),
+    }
+    return paced(make, _ENDING_RATE, **pace), (
         f"{episodes} whole episodes with a critic whose λ rises to 1 wherever it shows a bias, "
         f"{_ENDING_STEPS} clipped Adam steps on each batch, in a trust region"
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import gc
 import hashlib
 import os
 from collections.abc import Callable, Hashable, Iterator
@@ -21,6 +22,8 @@ from regrew.core.types import Tree
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")  # a body, and rules for transforming it
 _PLAIN = (str, int, np.number, np.dtype, enum.Enum, core.Primitive, jax.core.ShapedArray, type(None))  # pyright: ignore
 _JAX, _REGREW = (os.path.join(folder, "") for folder in (*jax.__path__, os.path.dirname(os.path.dirname(__file__))))
+with jax.ensure_compile_time_eval():
+    _UNTRACED = core.get_opaque_trace_state()
 
 
 class Operation(NamedTuple):
@@ -121,9 +124,21 @@ class Closure(Part):
         return _lifted(self, lambda value, dtype: jnp.issubdtype(dtype, jnp.floating) and value not in (0, 1))
 
 
+def outermost() -> bool:
+    """Says whether no transformation of JAX's is under way."""
+    return core.get_opaque_trace_state() == _UNTRACED
+
+
+def simplified_constants() -> bool:
+    """Says whether JAX writes whole arrays into a trace, which is an option of 0.11."""
+    return jax.config.values.get("jax_use_simplified_jaxpr_constants", False)
+
+
 @broadcasting
 def hoist(function: Callable[..., Tree], *args: Tree) -> Closure:
     """Traces `function` as it is now. JAX would reuse its trace of a function that it has seen, hence the lambda."""
+    if simplified_constants() and outermost():
+        gc.collect()  # while an old trace lingers, JAX reuses its conversion of a NumPy array that may have changed
     closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
     jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])
     return _lifted(Closure(Trace(jaxpr, shapes), list(closed.consts)), lambda value, _: np.ndim(value) > 0)

@@ -8,11 +8,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 from regrew.core import checks, devices, host, meshes
 from regrew.core.arrays import bytes_of, frozen
-from regrew.core.closures import Closure, hoist
+from regrew.core.closures import Closure, hoist, outermost, simplified_constants
 from regrew.core.reports import find
 from regrew.core.types import Tree
 
@@ -20,8 +19,6 @@ from regrew.core.types import Tree
 IN_PLACE = (("xla_cpu_copy_insertion_use_region_analysis", True),)
 _FEW_PASSES = (*IN_PLACE, ("xla_backend_optimization_level", 1), ("xla_llvm_disable_expensive_passes", True))
 NO_PASSES = (("xla_backend_optimization_level", 0), ("xla_llvm_disable_expensive_passes", True))
-with jax.ensure_compile_time_eval():
-    _UNTRACED = get_opaque_trace_state()
 _MOST_PROGRAMS, _MOST_EMBEDDED_BYTES = 32, 2**16
 _LITTLE_WORK, _LONG_LOOP = 2**21, 32  # bytes that a program computes, and steps
 _Cache = collections.OrderedDict[Hashable, "Executable"]
@@ -92,11 +89,6 @@ def program(
     return found
 
 
-def simplified_constants() -> bool:
-    """Says whether JAX writes whole arrays into a trace, which is an option of 0.11."""
-    return jax.config.values.get("jax_use_simplified_jaxpr_constants", False)
-
-
 def options_for(closure: Closure, *, once: bool) -> tuple[Any, ...]:
     """Returns the options that leave out optimizations where they would cost more time than they save."""
     lengths, operations = closure.trace.parameter("length"), closure.trace.operations
@@ -146,4 +138,4 @@ def forget() -> None:
 
 def tracing(args: Tree) -> bool:
     """Says whether we are inside `jit`, or `args` is being mapped or differentiated."""
-    return get_opaque_trace_state() != _UNTRACED and checks.is_traced((args, jax.device_put(0)))
+    return not outermost() and checks.is_traced((args, jax.device_put(0)))

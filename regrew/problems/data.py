@@ -65,7 +65,8 @@ def shuffled(key: Key, index: Array, size: int) -> Array:
         mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)
         return jnp.where(mixed >> 31, other, x), None
 
-    x, _ = jax.lax.scan(swap, x, (pivots[:-1], salts[:-1]), unroll=not devices.on_cpu())
+    # Each kernel costs an accelerator a start, but LLVM's time is exponential in the rounds that one holds.
+    x, _ = jax.lax.scan(swap, x, (pivots[:-1], salts[:-1]), unroll=1 if devices.on_cpu() else 6)
     return partner(pivots[-1], x).astype(jnp.int32)
 
 

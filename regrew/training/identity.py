@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from regrew.core import devices, host, programs, settings
+from regrew.core import devices, host, settings
 from regrew.core.arrays import digest
-from regrew.core.closures import Closure
+from regrew.core.closures import Closure, simplified_constants
 from regrew.core.types import Metrics
 
 OPENING = 2  # steps that stand for a method: the second draws where the first update led
@@ -80,7 +80,7 @@ def _environment() -> list[Any]:
     """Returns what a traced program depends on, besides the user's code."""
     libraries = map(importlib.metadata.version, ("jax", "jaxlib", "optax", "flax"))
     machine = jax.default_backend(), jax.device_count(), devices.available_memory()
-    return [_own_source(), *libraries, *machine, programs.simplified_constants()]
+    return [_own_source(), *libraries, *machine, simplified_constants()]
 
 
 @functools.cache
