@@ -14,9 +14,11 @@ from regrew.auto.steps import (
     SAMPLES,
     SHORT,
     SHORT_MEMORY,
+    at_divergence,
     episodes_in_batch,
     in_trust_region,
     limited,
+    most_rate,
     proximal_adam,
 )
 from regrew.core import devices, moments
@@ -31,9 +33,9 @@ from regrew.estimators.staged import staged
 from regrew.problems.base import Traits
 from regrew.prox import Regularizer, sizes
 
-_ENDING_RATE, _ENDING_CEILING = 3e-4, 1.5e-3  # the second stage's first rate, and the first bound on it
-_ENDING_DIVERGENCE = 0.01
-_HALVING = 100  # batches after which that bound has halved. One learned from θ's moves falls too soon in noise
+_ENDING_RATE, _ENDING_DIVERGENCE = 3e-4, 0.012  # the first of the second stage
+_LEAST_CEILING = 2e-3  # of its rate, at first. In noise, a learned ceiling alone falls too soon
+_HALVING = 100  # batches after which those two have halved
 _RECENCY = 3  # so that the statistics forget where the first, random policy went
 _LEAST_START, _MOST_START = 100_000, 4_000_000  # environment steps
 _ENDING_STEPS = 8  # on each batch of whole episodes
@@ -48,13 +50,13 @@ def suits_stages(traits: Traits, regularized: bool) -> bool:
 
 
 def in_stages(problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None) -> tuple[Method, str]:
-    traits = problem.traits
+    problem, traits = problem.replace(recency=_RECENCY), problem.traits
     lanes: int = size or traits.capacity or (8 if devices.on_cpu() or not traits.shardable else 64)
     after = min(max(4 * traits.steps**2, _LEAST_START), _MOST_START)  # whole episodes are the noisier, the longer
 
     def stages(problem: Any) -> tuple[tuple[Method, str], ...]:
         first = _by_replay(problem, regularizer, lanes) if traits.replayable else _in_segments(problem, lanes)
-        return first, _on_whole_episodes(problem, regularizer, size or episodes_in_batch(traits))
+        return first, _on_whole_episodes(problem, regularizer, limit, size or episodes_in_batch(traits))
 
     def both(problem: Any) -> Method:
         return staged(*(method for method, _ in stages(problem)), after=after, trial=_LEAST_START)
@@ -116,14 +118,15 @@ def _in_segments(problem: Any, lanes: int) -> tuple[Method, str]:
     )
 
 
-def _on_whole_episodes(problem: Any, regularizer: Regularizer | None, episodes: int) -> tuple[Method, str]:
-    problem = with_critic(problem, gae_lambda="auto", critic=default_critic(), centre=True).replace(recency=_RECENCY)
+def _on_whole_episodes(problem: Any, regularizer: Regularizer | None, limit: Any, episodes: int) -> tuple[Method, str]:
+    problem = with_critic(problem, gae_lambda="auto", critic=default_critic(), centre=True, explore=True)
     make = in_trust_region(problem, episodes, regularizer, _ENDING_STEPS, min(episodes, 2))
-    pace = {
-        "divergence": optax.constant_schedule(_ENDING_DIVERGENCE),
-        "ceiling": lambda count: _ENDING_CEILING / (1 + count / _HALVING),
-    }
-    return paced(make, _ENDING_RATE, **pace), (
+
+    def falling(first: float) -> optax.Schedule:
+        return lambda count: first / (1 + count / _HALVING)
+
+    pace = {"divergence": falling(_ENDING_DIVERGENCE), "least": falling(_LEAST_CEILING)}
+    return at_divergence(problem, make, _ENDING_RATE, most=most_rate(limit, _ENDING_STEPS), **pace), (
         f"{episodes} whole episodes with a critic whose λ rises to 1 wherever it shows a bias, "
-        f"{_ENDING_STEPS} clipped Adam steps on each batch, in a trust region"
+        f"a fading bonus for entropy, {_ENDING_STEPS} clipped Adam steps on each batch, in a trust region"
     )

@@ -73,7 +73,7 @@ def on_whole_samples(problem: Any, regularizer: Regularizer | None, limit: Any, 
     def of_policy(_lengths: None) -> Method:
         def method(problem: Any) -> Method:
             return at_divergence(
-                problem, in_trust_region(problem, size, regularizer, steps), 1e-2 / steps, most_rate(limit, steps)
+                problem, in_trust_region(problem, size, regularizer, steps), 1e-2 / steps, most=most_rate(limit, steps)
             )
 
         return limited(problem, size, limit, method)

@@ -78,12 +78,10 @@ def in_trust_region(
     return lambda rate: reuse(problem, size, policy_adam(regularizer, rate), **options)
 
 
-def at_divergence(
-    problem: Any, make: Callable[[Scalar], Method], rate: float, most: float = math.inf, lengths: Tree = None
-) -> Method:
-    """Steers the rate by the divergence, and by the moves of θ, though not those of a multiplier."""
-    options = {"most": most, "lengths": lengths, "watched": lambda params: problem.separate(params)[0]}
-    return paced(make, rate, divergence=optax.constant_schedule(DIVERGENCE), **options)
+def at_divergence(problem: Any, make: Callable[[Scalar], Method], rate: float, **options: Any) -> Method:
+    """Steers the rate by the divergence, and by the moves of θ, though not those of a multiplier. See `paced`."""
+    options["watched"] = lambda params: problem.separate(params)[0]
+    return paced(make, rate, **{"divergence": optax.constant_schedule(DIVERGENCE)} | options)
 
 
 def most_rate(limit: Any, steps: int = 1) -> float:

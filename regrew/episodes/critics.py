@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,8 @@ _MOST_LINEAR = 32  # an input this short is among the features itself
 _FORGETTING = 0.95  # for each batch
 _RIDGE = 1e-4
 _PRIOR = 0.1  # samples' worth of further ridge, which steadies a fit to fewer samples than features
-_RATE, _UPDATES = 1e-3, 8  # of a network, for each batch
+_UPDATES = 8  # of a network, for each batch
+_RATE, _SETTLING = 1e-3, 400  # its first rate, and the updates after which that falls as 1/√t
 _REMEMBERED = 20  # batches, in the moments of its targets
 
 
@@ -55,6 +56,8 @@ class Critic(Part):
     ...         return state
     >>> problem = rg.with_critic(rg.episodes("CartPole-v1"), critic=Zero())
     """
+
+    fitted_steps: ClassVar[int] = 512  # of each batch of whole episodes
 
     @abc.abstractmethod
     def start(self, inputs: int, channels: int) -> Tree:
@@ -119,12 +122,13 @@ class Fitted(NamedTuple):
 class Neural(Critic):
     """V(s) = φ(s)·w for a network's features φ, which take some Adam steps on each batch."""
 
+    fitted_steps: ClassVar[int] = 1024
     network: networks.Network = static()
 
     def start(self, inputs: int, channels: int) -> Fitted:
         own, features = networks.first_features(self.network, jax.random.key(0), jnp.zeros(inputs))
         weights = own, jnp.zeros((features + 1, channels))
-        return Fitted(weights, optax.adam(_RATE).init(weights), Moments.start((channels,)))
+        return Fitted(weights, _adam().init(weights), Moments.start((channels,)))
 
     def value(self, state: Fitted, inputs: Array) -> Array:
         return state.values.mean + state.values.spread * self._standard(state.weights, inputs)
@@ -141,7 +145,7 @@ class Neural(Critic):
             return jnp.sum(shares[..., None] * (values - (targets - new.mean) / new.spread) ** 2)
 
         def update(_: Array, state: Fitted) -> Fitted:
-            moves, optimizer = optax.adam(_RATE).update(lanes.combine(jax.grad(loss)(state.weights)), state.optimizer)
+            moves, optimizer = _adam().update(lanes.combine(jax.grad(loss)(state.weights)), state.optimizer)
             return Fitted(optax.apply_updates(state.weights, moves), optimizer, new)
 
         return jax.lax.fori_loop(0, _UPDATES, update, Fitted((own, head), state.optimizer, new))
@@ -159,6 +163,11 @@ def as_critic(critic: Any) -> Critic:
         return Neural(networks.pure(critic))
     except TypeError:
         raise TypeError(f"critic must be a flax module or an rg.extend.Critic; got {critic!r}") from None
+
+
+def _adam() -> optax.GradientTransformation:
+    """At a constant rate the values would keep following the noise of each batch, and the policy would follow them."""
+    return optax.adam(lambda count: _RATE / jnp.sqrt(1 + count / _SETTLING))
 
 
 def _features(inputs: Array) -> Array:

@@ -142,7 +142,7 @@ class Episodes(base.BaseProblem):
     cost_measures: risk.Measures = ()
     baseline: bool = static(default=True)
     trajectories: bool = static(default=True)  # if not, a sample's x is the totals of its metrics
-    recency: int = static(default=0)  # in the observation statistics, step t of whole episodes counts t to this power
+    recency: int = static(default=0)  # in the observation statistics, step t counts t to this power
 
     @property
     def env(self) -> Simulator:

@@ -36,7 +36,6 @@ class Segments(WithCritic):
     """Stretches of `length` steps, whose lanes go on from batch to batch."""
 
     length: int = static()
-    explore: bool = static()
 
     @property
     def traits(self) -> dict[str, Any]:
@@ -145,5 +144,5 @@ def segments(
     base.traits_of(problem)
     checks.fraction("gae_lambda", 0 if callable(gae_lambda) else gae_lambda)
     return problem.replace(
-        credit=Segments(as_critic(critic), gae_lambda, decay, centre, checks.count("length", length), explore)
+        credit=Segments(as_critic(critic), gae_lambda, decay, centre, explore, checks.count("length", length))
     )

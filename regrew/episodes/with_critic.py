@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from regrew.core import checks, keys
 from regrew.core.control import select
+from regrew.core.moments import root_mean_square
 from regrew.core.params import trained
 from regrew.core.parts import static
 from regrew.core.reports import Report
@@ -24,7 +25,7 @@ from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import FRESH
 
 Schedule = Scalar | Callable[[Array], Scalar]
-_FITTED_STEPS = 512  # of each batch
+_ENTROPY, _FADING = 0.01, 100  # the bonus's first weight, beside advantages of size 1; and batches
 
 
 class Learned(NamedTuple):
@@ -42,6 +43,7 @@ class WithCritic(Returns):
     gae_lambda: Schedule | None  # None where the evidence of a bias sets it
     decay: Schedule
     centre: bool = static()
+    explore: bool = static()
 
     @property
     def traits(self) -> dict[str, Any]:
@@ -105,7 +107,9 @@ class WithCritic(Returns):
         fitted = ahead if memory.evidence is None else advantages.to_go(errors, discount * (3 + gae_lambda) / 4)
 
         lengths = steps.alive.sum(0)
-        times = _spread(jax.random.fold_in(key, keys.CRITIC), lengths, lanes, problem.clock.longest)
+        times = _spread(
+            jax.random.fold_in(key, keys.CRITIC), lengths, lanes, self.critic.fitted_steps, problem.clock.longest
+        )
         *seen, targets = jax.tree.map(lambda leaf: leaf[times, jnp.arange(lanes.local)], (*seen, fitted + values))
         inputs = jax.vmap(jax.vmap(inputs_of))(*seen)
         weights = jnp.broadcast_to(lengths / len(times), times.shape)
@@ -113,6 +117,8 @@ class WithCritic(Returns):
         critic = self.critic.fit(memory.critic, moments.standard(inputs), targets, weights, lanes)
         if memory.evidence is not None:
             ahead = jnp.concatenate([ahead, advantages.to_go(errors, discount) - ahead], -1)
+        if self.explore:
+            ahead = ahead.at[..., 0].add(_entropy_bonus(ahead[..., 0], steps, memory.batches, lanes))
         return ahead, Learned(moments, critic, memory.batches + 1, offset, memory.evidence)
 
     def centred(
@@ -139,9 +145,16 @@ class WithCritic(Returns):
         return inputs if problem.traits.segmented or problem.clock.horizon is None else jnp.append(inputs, time)
 
 
-def _spread(key: Key, lengths: Array, lanes: Lanes, longest: int) -> Array:
-    """Returns (rows, lanes) times, evenly spaced along each episode."""
-    rows = min(-(-_FITTED_STEPS // lanes.size), longest)
+def _entropy_bonus(ahead: Array, steps: Steps, batches: Array, lanes: Lanes) -> Array:
+    """Noise drives a policy to certainty, where it stops learning. This holds it back, and fades as 1/√t."""
+    taken = lanes.sum(steps.alive.sum(0))
+    size = root_mean_square(jnp.where(steps.alive, ahead, 0), lambda values: lanes.sum(values.sum(0)) / taken)
+    return jnp.where(steps.alive, -_ENTROPY * size * steps.log_prob, 0) / jnp.sqrt(1 + batches / _FADING)
+
+
+def _spread(key: Key, lengths: Array, lanes: Lanes, count: int, longest: int) -> Array:
+    """Returns (rows, lanes) times, about `count` in all, evenly spaced along each episode."""
+    rows = min(-(-count // lanes.size), longest)
     offsets = jax.vmap(jax.random.uniform)(lanes.keys(key))
     return jnp.minimum(((jnp.arange(rows)[:, None] + offsets) * (lengths / rows)).astype(int), lengths - 1)
 
@@ -153,6 +166,7 @@ def with_critic(
     decay: Schedule = 1.0,
     critic: Any = None,
     centre: bool = False,
+    explore: bool = False,
 ) -> Any:
     """Returns the same episodes with a learned value function as their baseline.
 
@@ -162,13 +176,14 @@ def with_critic(
     Args:
         problem: Made by `episodes`.
         gae_lambda: λ of generalized advantage estimation: below 1, the critic stands in for distant rewards.
-            With "auto" it falls from 1 to 0.6 as the critic learns, and comes four times closer to 1 whenever the
+            With "auto" it falls from 1 to 0.4 as the critic learns, and comes four times closer to 1 whenever the
             batches show a bias from it.
         decay: A further discount on the credit that an action gets for each later reward.
         critic: A linen or nnx module that gives features of the standardized observation, as one vector that ends
             with the time; or an `rg.extend.Critic`. By default the features are random, and need no training.
         centre: If the first batch's rewards share a constant that dwarfs their differences, let the critic learn
             only the rest. It adds no bias, and needs a time limit.
+        explore: Add a bonus for entropy, of a hundredth of the advantages' size. It fades, and so does its bias.
 
     Returns:
         A problem for any estimator that uses the score function.
@@ -181,4 +196,4 @@ def with_critic(
     if isinstance(gae_lambda, str):
         checks.one_of("gae_lambda", gae_lambda, ("auto",))
     own = None if isinstance(gae_lambda, str) else gae_lambda
-    return problem.replace(credit=WithCritic(as_critic(critic), own, decay, centre))
+    return problem.replace(credit=WithCritic(as_critic(critic), own, decay, centre, explore))

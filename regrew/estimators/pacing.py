@@ -44,6 +44,7 @@ def paced(
     *,
     divergence: optax.Schedule | None = None,
     ceiling: optax.Schedule | None = None,
+    least: optax.Schedule | None = None,
     most: float = math.inf,
     lengths: Tree = None,
     watched: Callable[[Params], Params] = lambda params: params,
@@ -61,7 +62,8 @@ def paced(
         rate: The first rate.
         divergence: The KL divergence to hold each step at, as a schedule; or None.
         ceiling: The highest rate, as a schedule; or None to learn it.
-        most: A bound on a learned ceiling.
+        least: A schedule that a learned ceiling stays above; or None.
+        most: A bound above a learned ceiling.
         lengths: Each variable's unit, or None if they share one.
         watched: Picks the part of the parameters whose moves are compared.
 
@@ -88,6 +90,8 @@ def paced(
         report = Report({"learning_rate": state.rate})
         if ceiling is None:
             state = _compared(state, jax.lax.stop_gradient(trained(watched(as_params(params)))), lengths)
+            if least is not None:
+                state = state._replace(ceiling=jnp.maximum(state.ceiling, jnp.float32(least(state.taken))))
         else:
             state = state._replace(ceiling=jnp.float32(ceiling(state.taken)))
         following = jnp.minimum(state.ceiling, most)
