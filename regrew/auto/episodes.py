@@ -36,7 +36,6 @@ from regrew.prox import Regularizer, sizes
 _ENDING_RATE, _ENDING_DIVERGENCE = 3e-4, 0.012  # the first of the second stage
 _LEAST_CEILING = 2e-3  # of its rate, at first. In noise, a learned ceiling alone falls too soon
 _HALVING = 100  # batches after which those two have halved
-_RECENCY = 3  # so that the statistics forget where the first, random policy went
 _LEAST_START, _MOST_START = 100_000, 4_000_000  # environment steps
 _ENDING_STEPS = 8  # on each batch of whole episodes
 _EASING = 125  # batches over which a penalty comes to its strength
@@ -50,7 +49,7 @@ def suits_stages(traits: Traits, regularized: bool) -> bool:
 
 
 def in_stages(problem: Any, regularizer: Regularizer | None, limit: Any, size: int | None) -> tuple[Method, str]:
-    problem, traits = problem.replace(recency=_RECENCY), problem.traits
+    traits = problem.traits
     lanes: int = size or traits.capacity or (8 if devices.on_cpu() or not traits.shardable else 64)
     after = min(max(4 * traits.steps**2, _LEAST_START), _MOST_START)  # whole episodes are the noisier, the longer
 

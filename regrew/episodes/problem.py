@@ -142,7 +142,6 @@ class Episodes(base.BaseProblem):
     cost_measures: risk.Measures = ()
     baseline: bool = static(default=True)
     trajectories: bool = static(default=True)  # if not, a sample's x is the totals of its metrics
-    recency: int = static(default=0)  # in the observation statistics, step t counts t to this power
 
     @property
     def env(self) -> Simulator:
@@ -272,7 +271,7 @@ class Episodes(base.BaseProblem):
         """Returns the report of whole episodes."""
         totals = jax.tree.map(lambda leaf: leaf[0], self._summed(steps, jnp.arange(len(steps.alive))))
         returns, metrics = jax.tree.map(lanes.mean, (totals.returns, totals.metrics))
-        statistics = self.runner.policy.statistics(params, steps.observation, steps.alive, lanes, self.recency)
+        statistics = self.runner.policy.statistics(params, steps.observation, steps.alive, lanes)
         return self.report(returns, metrics, lanes.size, lanes.sum(totals.length), statistics)
 
     def _credited_whole(self, batch: Batch, values: Array) -> Batch:

@@ -54,7 +54,7 @@ def updated(
     channels = len(tally.returns) - len(steps.metrics)
     cost = None if steps.cost is None else tally.returns[1:channels].reshape(steps.cost.shape[2:])
     metrics = dict(zip(sorted(steps.metrics), tally.returns[channels:], strict=True))
-    statistics = problem.runner.policy.statistics(params, steps.observation, steps.alive, lanes, problem.recency)
+    statistics = problem.runner.policy.statistics(params, steps.observation, steps.alive, lanes)
     report = problem.report(Earnings(tally.returns[0], cost), metrics, finished, lanes.size * len(rows), statistics)
     return tally, so_far, report
 
