@@ -81,7 +81,8 @@ def in_trust_region(
 def at_divergence(problem: Any, make: Callable[[Scalar], Method], rate: float, **options: Any) -> Method:
     """Steers the rate by the divergence, and by the moves of θ, though not those of a multiplier. See `paced`."""
     options["watched"] = lambda params: problem.separate(params)[0]
-    return paced(make, rate, **{"divergence": optax.constant_schedule(DIVERGENCE)} | options)
+    options.setdefault("divergence", optax.constant_schedule(DIVERGENCE))
+    return paced(make, rate, **options)
 
 
 def most_rate(limit: Any, steps: int = 1) -> float:
