@@ -1,4 +1,5 @@
 import os
+import pathlib
 
 # Set before JAX starts: four devices for the sharding tests, and less time spent compiling small programs.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
@@ -22,11 +23,20 @@ def float64():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Linux allows a process 65,530 memory maps, and JAX keeps some for each program that a test has compiled."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+
+
 # These files walk long lists of cases. CI has time for every second slow one, and `-m thorough` runs the others.
 LONG_LISTS = {
     "test_combinations.py",
     "test_every_map.py",
     "test_gymnax.py",
+    "test_optimizers.py",
     "test_performative.py",
     "test_second_order.py",
 }
