@@ -14,7 +14,7 @@ from regrew.core.control import select
 from regrew.core.params import trained
 from regrew.core.types import Array, Params
 
-_FIRST_GAP = 0.6  # 1 − λ
+_FIRST_GAP = 0.4  # 1 − λ
 _WARMING = 60  # batches
 _EVIDENCE = 6  # the sum's squared length over k, which is about 1 with no bias
 _SHRINKING = 4  # of the gap, each time that a bias is shown

@@ -176,7 +176,7 @@ def with_critic(
     Args:
         problem: Made by `episodes`.
         gae_lambda: λ of generalized advantage estimation: below 1, the critic stands in for distant rewards.
-            With "auto" it falls from 1 to 0.4 as the critic learns, and comes four times closer to 1 whenever the
+            With "auto" it falls from 1 to 0.6 as the critic learns, and comes four times closer to 1 whenever the
             batches show a bias from it.
         decay: A further discount on the credit that an action gets for each later reward.
         critic: A linen or nnx module that gives features of the standardized observation, as one vector that ends
