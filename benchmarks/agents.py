@@ -2,6 +2,7 @@
 
 A task is solved at the first of three evaluations in a row that pass. Each is 32 episodes of the sampling
 policy. Where a task has no usual threshold, it is 75% of the way from the untrained return to PPO's last.
+The peer's steps are kept in agents.jsonl among the results; delete it to measure them anew.
 """
 
 import functools
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import harness
 import jax
+import ledger
 import numpy as np
 import ppo
 
@@ -27,64 +29,76 @@ class Task(NamedTuple):
 def steps_to_solve(curves, threshold, between):
     passing = np.asarray(curves) >= threshold
     held = passing[:, :-2] & passing[:, 1:-1] & passing[:, 2:]
-    return np.where(held.any(1), (held.argmax(1) + 1) * between, np.inf)
+    return np.where(held, between * np.arange(1.0, held.shape[1] + 1), np.inf).min(1, initial=np.inf)
 
 
-def our_curves(problem, task):
-    """Returns the evaluations of each seed, the steps between them, and the environment steps of one step."""
+def batch_steps(problem, method):
+    return int(rg.train(method, problem.init(jax.random.key(0)), jax.random.key(0), 1).history["env_steps"][0])
+
+
+def our_needs(problem, task, threshold):
+    """Returns the environment steps that each seed needs, and those of one step. A run ends once it has solved."""
     method = rg.auto(problem)
-    batch = int(rg.train(method, problem.init(jax.random.key(0)), jax.random.key(0), 1).history["env_steps"][0])
-    every, curves = max(round(task.between / batch), 1), []
+    batch = batch_steps(problem, method)
+    every = max(round(task.between / batch), 1)
+    steps = every * max(task.steps // (every * batch), 3)
 
     def evaluated(params, key):
         return {"return": rg.evaluate(problem, params, key, 32).mean}
 
-    for key in map(jax.random.key, range(task.seeds)):
-        steps = every * max(task.steps // (every * batch), 3)
-        run = rg.train(method, problem.init(key), key, steps, monitor=evaluated, every=every, progress=False)
-        curves.append(run.history["return"][every - 1 :: every])
-    return np.array(curves), every * batch, batch
+    def needed(key):
+        curve = []
+
+        def watch(step, metrics):
+            curve.extend([metrics["return"]] * (step % every == 0))
+            if np.isfinite(steps_to_solve([curve], threshold, 1)[0]):
+                raise KeyboardInterrupt  # on which train returns
+
+        rg.train(method, problem.init(key), key, steps, monitor=evaluated, every=every, callback=watch, progress=False)
+        return steps_to_solve([curve], threshold, every * batch)[0]
+
+    return [needed(jax.random.key(seed)) for seed in range(task.seeds)], batch
 
 
-def peer_curves(agent, task):
+def peer_needs(problem, agent, task):
+    """Returns the threshold, the peer's best rate, and the median steps that it needs at that rate."""
     iterations = max(round(task.between / agent.iteration_size), 1)
     between = iterations * agent.iteration_size
     curve = jax.jit(functools.partial(ppo.curve, iterations=iterations, evaluations=max(task.steps // between, 3)))
     keys = [jax.random.key(seed) for seed in range(task.seeds)]
-    return {rate: np.array([curve(ppo.at_rate(agent, rate), key) for key in keys]) for rate in ppo.RATES}, between
+    by_rate = {rate: np.array([curve(ppo.at_rate(agent, rate), key) for key in keys]) for rate in ppo.RATES}
+    if (threshold := task.threshold) is None:
+        final = max(np.median(curves[:, -3:].mean(1)) for curves in by_rate.values())
+        starts = [rg.evaluate(problem, problem.init(key), key, 256).mean for key in jax.random.split(keys[0], 5)]
+        threshold = 0.25 * np.median(starts) + 0.75 * final
+    needs = {rate: np.median(steps_to_solve(curves, threshold, between)) for rate, curves in by_rate.items()}
+    return threshold, min(needs, key=needs.get), min(needs.values())
 
 
 def compared(task):
     if harness.ARGUMENTS.smoke:
         task = task._replace(steps=0, between=1, seeds=1)
     problem, agent, key = rg.episodes(task.name), ppo.agent(task.name), jax.random.key(0)
-    (ours, our_between, batch), (by_rate, between) = our_curves(problem, task), peer_curves(agent, task)
-    final, threshold = max(np.median(curves[:, -3:].mean(1)) for curves in by_rate.values()), task.threshold
-    if threshold is None:
-        untrained = np.median(
-            [rg.evaluate(problem, problem.init(key), key, 256).mean for key in jax.random.split(key, 5)]
-        )
-        threshold = float(0.25 * untrained + 0.75 * final)
-    needs = {rate: np.median(steps_to_solve(curves, threshold, between)) for rate, curves in by_rate.items()}
-    rate, our_steps = min(needs, key=needs.get), np.median(steps_to_solve(ours, threshold, our_between))
-    details = {"threshold": threshold, "peer's rate": f"{rate}x", "seeds": task.seeds}
-    details |= {"passing at the end": int((ours[:, -1] >= threshold).sum())}
-    details |= {"final": float(np.median(ours[:, -3:].mean(1))), "peer's final": float(final)}
-    yield harness.row(task.name, "Rejax PPO", float(our_steps), float(needs[rate]), "steps", **details)
+    saved = harness.ARGUMENTS.out / "agents.jsonl"
+    threshold, rate, their_steps = ledger.kept(saved, task, lambda: peer_needs(problem, agent, task))
+    needs, batch = our_needs(problem, task, threshold)
+    our_steps = float(np.median(needs))
+    details = {"threshold": threshold, "peer's rate": f"{rate}x", "seeds that solve": int(np.isfinite(needs).sum())}
+    yield harness.row(task.name, "Rejax PPO", our_steps, their_steps, "steps", **details)
 
     problem, agent = rg.episodes(task.name), ppo.at_rate(agent, rate)
     method, peer = (
         rg.auto(problem),
         jax.jit(lambda agent, key, n: ppo.trained(agent, agent.init_state(key), n).actor_ts.params),
     )
-    our_steps, their_steps = (min(steps, max(task.steps, 1)) for steps in (our_steps, needs[rate]))
+    our_steps, their_steps = (min(steps, max(task.steps, 1)) for steps in (our_steps, their_steps))
     calls = (
         lambda: rg.train(method, problem.init(key), key, math.ceil(our_steps / batch), progress=False).params,
         lambda: peer(agent, key, math.ceil(their_steps / agent.iteration_size)),
     )
-    firsts = np.median([list(map(harness.cold_seconds, calls)) for _ in range(harness.sized(smoke=1, cpu=3))], 0)
-    yield harness.row(f"{task.name}, with compilation", "Rejax PPO", *map(float, firsts))
-    yield harness.row(task.name, "Rejax PPO", *(cost.warm for cost in harness.side_by_side(*calls)))
+    colds, warms = zip(*[(harness.cold_seconds(call), harness.seconds(call)) for call in calls], strict=True)
+    yield harness.row(f"{task.name}, with compilation", "Rejax PPO", *colds)
+    yield harness.row(task.name, "Rejax PPO", *warms)
 
 
 def cartpole():
@@ -120,8 +134,9 @@ def rare_rewards():
 def sweep():
     """Many CartPole agents in one program, each for as long as nine agents in ten need to solve the task."""
     problem, agent, key = rg.episodes("CartPole-v1"), ppo.agent("CartPole-v1"), jax.random.key(0)
-    task = Task("CartPole-v1", 475, *harness.sized(smoke=(7500, 2500, 2), cpu=(100_000, 2500, 20)))
-    method, evaluations, batch, every = rg.auto(problem), task.steps // task.between, 256, 10
+    task = Task("CartPole-v1", 475, *harness.sized(smoke=(7500, 2500, 2), cpu=(50_000, 2500, 20)))
+    method, evaluations = rg.auto(problem), task.steps // task.between
+    every = round(task.between / (batch := batch_steps(problem, method)))
 
     def evaluated(params, key):
         return {"return": rg.evaluate(problem, params, key, 32).mean}
@@ -130,7 +145,6 @@ def sweep():
         method, problem.init, key, every * evaluations, seeds=task.seeds, monitor=evaluated, every=every
     ).runs
     ours, our_between = runs.history["return"][:, every - 1 :: every], every * batch
-    assert runs.history["env_steps"][0, 0] == batch
     between, keys = task.between, jax.random.split(key, task.seeds)
     curve = functools.partial(ppo.curve, iterations=between // agent.iteration_size, evaluations=evaluations)
     curves = jax.jit(jax.vmap(curve, (None, 0)))

@@ -24,8 +24,10 @@ _MOST_LINEAR = 32  # an input this short is among the features itself
 _FORGETTING = 0.95  # for each batch
 _RIDGE = 1e-4
 _PRIOR = 0.1  # samples' worth of further ridge, which steadies a fit to fewer samples than features
-_UPDATES = 8  # of a network, for each batch
-_RATE, _SETTLING = 1e-3, 400  # its first rate, and the updates after which that falls as 1/√t
+_UPDATES, _MINIBATCHES = 32, 4  # of a network for each batch, each as large as that part of the batch
+_RATE, _SETTLING = 1e-3, 1600  # its first rate, and the updates after which that falls as 1/√t
+_FOLLOWING = 0.3  # how fast the average of its weights follows them, for each batch
+_POOL_STEPS, _POOL_ENTRIES = 2**15, 2**20  # the most that it keeps of earlier batches
 _REMEMBERED = 20  # batches, in the moments of its targets
 
 
@@ -113,42 +115,69 @@ class Linear(Critic):
         return traces[..., size:] - contract(traces[..., :size], state.weights), state
 
 
+class Examples(NamedTuple):
+    """A row for each step, the newest first."""
+
+    inputs: Array
+    targets: Array
+    weights: Array
+
+
 class Fitted(NamedTuple):
     weights: Tree  # the network's, and the last layer's
+    average: Tree  # of the latest weights, which gives the values
     optimizer: Tree
     values: Moments  # of the targets. The network learns them standardized
+    pool: Examples
+    recent: Array  # the rows of the pool that count: a quarter of all the steps seen, or as many as it holds
+    batches: Array
 
 
 class Neural(Critic):
-    """V(s) = φ(s)·w for a network's features φ, which take some Adam steps on each batch."""
+    """V(s) = φ(s)·w for a network's features φ, which take some Adam steps for each batch.
+
+    They are taken on earlier batches too. In a few episodes, luck moves a state and its later rewards together, so a
+    network that is fitted to each batch alone learns slopes that are wrong even on average.
+    """
 
     fitted_steps: ClassVar[int] = 1024
     network: networks.Network = static()
 
     def start(self, inputs: int, channels: int) -> Fitted:
         own, features = networks.first_features(self.network, jax.random.key(0), jnp.zeros(inputs))
-        weights = own, jnp.zeros((features + 1, channels))
-        return Fitted(weights, _adam().init(weights), Moments.start((channels,)))
+        weights, rows = (own, jnp.zeros((features + 1, channels))), min(_POOL_STEPS, _POOL_ENTRIES // inputs)
+        pool = Examples(jnp.zeros((rows, inputs)), jnp.zeros((rows, channels)), jnp.zeros(rows))
+        average, values = jax.tree.map(jnp.copy, weights), Moments.start((channels,))
+        return Fitted(weights, average, _adam().init(weights), values, pool, jnp.int32(0), jnp.int32(0))
 
     def value(self, state: Fitted, inputs: Array) -> Array:
-        return state.values.mean + state.values.spread * self._standard(state.weights, inputs)
+        return state.values.mean + state.values.spread * self._standard(state.average, inputs)
 
     def fit(self, state: Fitted, inputs: Array, targets: Array, weights: Array, lanes: Lanes) -> Fitted:
-        """The last layer is rescaled as the targets' moments move, so that its values stay, as in PopArt."""
-        old, (own, head) = state.values, state.weights
-        new = old.updated(targets, weights, lanes, _REMEMBERED * lanes.sum(weights.sum(0)))
-        head = (head * old.spread).at[-1].add(jnp.where(old.seen > 0, old.mean - new.mean, 0)) / new.spread
-        shares = lanes.masked(weights.T).T / lanes.sum(weights.sum(0))
+        values = state.values.updated(targets, weights, lanes, _REMEMBERED * lanes.sum(weights.sum(0)))
 
-        def loss(weights: Tree) -> Array:
-            values = jax.vmap(jax.vmap(functools.partial(self._standard, weights)))(inputs)
-            return jnp.sum(shares[..., None] * (values - (targets - new.mean) / new.spread) ** 2)
+        def joined(new: Array, old: Array) -> Array:
+            return jnp.concatenate([jax.lax.collapse(lanes.gathered(new.swapaxes(0, 1)), 0, 2).astype(old.dtype), old])
 
-        def update(_: Array, state: Fitted) -> Fitted:
-            moves, optimizer = _adam().update(lanes.combine(jax.grad(loss)(state.weights)), state.optimizer)
-            return Fitted(optax.apply_updates(state.weights, moves), optimizer, new)
+        known, fresh = jax.tree.map(joined, Examples(inputs, targets, weights), state.pool), len(inputs) * lanes.size
+        key, part = jax.random.fold_in(jax.random.key(0), state.batches), -(-fresh // _MINIBATCHES)
 
-        return jax.lax.fori_loop(0, _UPDATES, update, Fitted((own, head), state.optimizer, new))
+        def loss(weights: Tree, rows: Array) -> Array:
+            found = jax.vmap(functools.partial(self._standard, weights))(known.inputs[rows])
+            errors = found - (known.targets[rows] - values.mean) / values.spread
+            return jnp.average((errors**2).sum(1), weights=known.weights[rows])
+
+        def update(learned: tuple[Tree, Tree], rows: Array) -> tuple[tuple[Tree, Tree], None]:
+            weights, optimizer = learned
+            moves, optimizer = _adam().update(jax.grad(loss)(weights, rows), optimizer)
+            return (optax.apply_updates(weights, moves), optimizer), None
+
+        first, average = (_rescaled(tree, state.values, values) for tree in (state.weights, state.average))
+        rows = jax.random.randint(key, (_UPDATES, part), 0, fresh + state.recent)
+        (last, optimizer), _ = jax.lax.scan(update, (first, state.optimizer), rows)
+        average, size = optax.incremental_update(last, average, _FOLLOWING), len(state.pool.inputs)
+        pool, recent = jax.tree.map(lambda leaf: leaf[:size], known), jnp.minimum(state.recent + part, size)
+        return Fitted(last, average, optimizer, values, pool, recent, state.batches + 1)
 
     def _standard(self, weights: Tree, inputs: Array) -> Array:
         own, head = weights
@@ -163,6 +192,12 @@ def as_critic(critic: Any) -> Critic:
         return Neural(networks.pure(critic))
     except TypeError:
         raise TypeError(f"critic must be a flax module or an rg.extend.Critic; got {critic!r}") from None
+
+
+def _rescaled(weights: Tree, old: Moments, new: Moments) -> Tree:
+    """Changes the last layer so that its values stay as the targets' moments move, as in PopArt."""
+    own, head = weights
+    return own, (head * old.spread).at[-1].add(jnp.where(old.seen > 0, old.mean - new.mean, 0)) / new.spread
 
 
 def _adam() -> optax.GradientTransformation:

@@ -21,8 +21,11 @@ class Moments(NamedTuple):
     def start(shape: tuple[int, ...]) -> Moments:
         return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
 
-    def updated(self, values: Array, weights: Array, lanes: Lanes, memory: Any = jnp.inf) -> Moments:
-        """Adds `values` (time, lanes, ...) with `weights` (time, lanes). The past counts as `memory` at most."""
+    def updated(self, values: Array, weights: Array, lanes: Lanes, memory: Any = jnp.inf, recency: int = 0) -> Moments:
+        """Adds `values` (time, lanes, ...) with `weights` (time, lanes).
+
+        The past counts as `memory` at most, and the t-th value counts as t to the power `recency`.
+        """
         weights = lanes.masked(weights.T.astype(self.mean.dtype)).T
         count = lanes.combine(weights.sum())
 
@@ -32,7 +35,8 @@ class Moments(NamedTuple):
         mean = average(values)
         variance = moments.square(moments.root_mean_square(values - mean, average))
         total = jnp.minimum(self.seen, memory) + count
-        return Moments(*moments.pooled(self[:2], (mean, variance), count / total), total)
+        share = 1 - (1 - count / total) ** (recency + 1) if recency else count / total
+        return Moments(*moments.pooled((self.mean, self.variance), (mean, variance), share), total)
 
     @property
     def spread(self) -> Array:

@@ -87,17 +87,17 @@ class View:
     def standard(self, statistics: Tree, observation: Tree) -> Tree:
         return jax.tree.map(lambda leaf, kept: Moments(**kept).standard(leaf), self.encode(observation), statistics)
 
-    def updated(self, statistics: Tree, observations: Tree, weights: Array, lanes: Lanes) -> Tree:
-        """Returns the statistics after seeing (time, lanes) observations."""
+    def updated(self, statistics: Tree, observations: Tree, weights: Array, lanes: Lanes, recency: int) -> Tree:
+        """Returns the statistics after seeing (time, lanes) observations. See `Moments.updated`."""
 
         def updated(leaf: Array, kept: dict[str, Array]) -> dict[str, Array]:
             if not self._is_image(leaf.shape[2:]):
-                return Moments(**kept).updated(leaf.astype(float), weights, lanes)._asdict()
+                return Moments(**kept).updated(leaf.astype(float), weights, lanes, recency=recency)._asdict()
             gap = max(min(leaf.shape[2:4]) // LARGE_IMAGE, 1) if self.arranged else 4  # between the pixels that count
             values = leaf[:, :, ::gap, ::gap].astype(float)
             values = jnp.moveaxis(values.reshape(*leaf.shape[:2], -1, leaf.shape[-1]), 2, 0)
             spread = jnp.tile(weights, (len(values), 1)) / len(values)
-            return Moments(**kept).updated(values.reshape(-1, *values.shape[2:]), spread, lanes)._asdict()
+            return Moments(**kept).updated(jax.lax.collapse(values, 0, 2), spread, lanes, recency=recency)._asdict()
 
         return jax.tree.map(updated, jax.vmap(jax.vmap(self.encode))(observations), statistics)
 

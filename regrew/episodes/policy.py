@@ -131,11 +131,13 @@ class Policy(Part):
         features = self.network.trunk(params.weights, *self._inputs(params, observation))
         return jax.lax.stop_gradient(flat([features, *(observation[name] for name in self.view.hidden)]))
 
-    def statistics(self, params: PolicyParams, observations: Tree, weights: Array, lanes: Lanes) -> Tree:
+    def statistics(
+        self, params: PolicyParams, observations: Tree, weights: Array, lanes: Lanes, recency: int = 0
+    ) -> Tree:
         """Returns the statistics after seeing (time, lanes) observations, or None if it keeps none."""
         if not (own := self.of_design(params)).normalize:
             return None
-        updated = own.view.updated(params.statistics["observations"], observations, weights, lanes)
+        updated = own.view.updated(params.statistics["observations"], observations, weights, lanes, recency)
         return params.statistics | {"observations": updated}
 
     def _inputs(self, params: PolicyParams, observation: Tree) -> tuple[Tree, Tree]:

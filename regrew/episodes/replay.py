@@ -30,6 +30,7 @@ _FOLLOWING = 0.1  # how fast the target critic follows the critic, for each upda
 _SETTLING = 100_000  # steps, after which the rates fall
 _UPDATES, _MINIBATCH = 32, 256  # for a batch of up to that many steps
 _IMAGE_UPDATES, _IMAGE_MINIBATCH = 4, 128  # since each costs several times as much
+_RECENCY = 3  # of observations in their statistics. A first policy may visit states far larger than any later one
 _MOST_STEPS = 2**19  # that are kept. With half as many, a hopper forgot how it falls
 
 
@@ -174,7 +175,7 @@ class Replay(Returns):
             self.length,
         )
         cursor, steps = problem.runner.segment(params, cursor, lanes.keys(key), self.length, noise)
-        tally, totals, report = tallies.updated(problem, params, memory.tally, totals, cursor, steps, lanes)
+        tally, totals, report = tallies.updated(problem, params, memory.tally, totals, cursor, steps, lanes, _RECENCY)
 
         rewards, offset = problem.rewards(steps), memory.offset
         if horizon is not None:
@@ -187,7 +188,7 @@ class Replay(Returns):
         observations = memory.observations
         if view.states is None:
             seen = _each(functools.partial(problem.runner.policy.for_critic, params))(steps.observation)
-            observations = view.updated(observations, seen, steps.alive, lanes)
+            observations = view.updated(observations, seen, steps.alive, lanes, _RECENCY)
         ring = Scratch(buffer.written(ring.held, self._rows(problem, steps, rewards), memory.segments))
         changes = {"tally": tally, "observations": observations, "offset": offset, "size": size}
         changes["informed"] = memory.informed + (size[0] > 0) * float(lanes.size * self.length)

@@ -16,13 +16,12 @@ from regrew.episodes import tally as tallies
 from regrew.episodes.critics import Stretch, as_critic
 from regrew.episodes.problem import Batch, Episodes
 from regrew.episodes.rollout import Steps
-from regrew.episodes.with_critic import Learned, Schedule, WithCritic
+from regrew.episodes.with_critic import ENTROPY, Learned, Schedule, WithCritic
 from regrew.problems import base
 from regrew.problems.lanes import Lanes
 
 _NOVELTY = 0.001  # of the constant reward, so that the critic soon forgets it
 _LEAST_REWARD = 1e-25  # stands for a constant of 0, which says nothing of the units
-_ENTROPY = 0.01  # beside advantages of size 1
 
 
 class Memory(NamedTuple):
@@ -93,7 +92,7 @@ class Segments(WithCritic):
         ahead = _centred(ahead, lanes)
         if self.explore:
             ahead = ahead / unit(root_mean_square(ahead[..., 0], lambda values: lanes.mean(values.mean(0))))
-            ahead = ahead.at[..., 0].add(-_ENTROPY * _centred(steps.log_prob, lanes))
+            ahead = ahead.at[..., 0].add(-ENTROPY * _centred(steps.log_prob, lanes))
         return ahead, Learned(moments, critic, learned.batches + 1, offset)
 
 

@@ -34,7 +34,14 @@ def start(problem: Episodes, step: Steps) -> tuple[Tally, Array]:
 
 
 def updated(
-    problem: Episodes, params: Params, tally: Tally, so_far: Array, cursor: Cursor, steps: Steps, lanes: Lanes
+    problem: Episodes,
+    params: Params,
+    tally: Tally,
+    so_far: Array,
+    cursor: Cursor,
+    steps: Steps,
+    lanes: Lanes,
+    recency: int = 0,
 ) -> tuple[Tally, Array, Report]:
     """Returns the tally after a segment, each lane's totals so far, and the segment's report."""
     earned, rows = _earned(problem, steps), jnp.arange(len(steps.alive))[:, None]
@@ -54,7 +61,7 @@ def updated(
     channels = len(tally.returns) - len(steps.metrics)
     cost = None if steps.cost is None else tally.returns[1:channels].reshape(steps.cost.shape[2:])
     metrics = dict(zip(sorted(steps.metrics), tally.returns[channels:], strict=True))
-    statistics = problem.runner.policy.statistics(params, steps.observation, steps.alive, lanes)
+    statistics = problem.runner.policy.statistics(params, steps.observation, steps.alive, lanes, recency)
     report = problem.report(Earnings(tally.returns[0], cost), metrics, finished, lanes.size * len(rows), statistics)
     return tally, so_far, report
 

@@ -25,7 +25,8 @@ from regrew.problems.lanes import Lanes
 from regrew.problems.surrogate import FRESH
 
 Schedule = Scalar | Callable[[Array], Scalar]
-_ENTROPY, _FADING = 0.01, 100  # the bonus's first weight, beside advantages of size 1; and batches
+ENTROPY = 0.01  # the bonus's weight, beside advantages of size 1
+_FADING = 100  # batches of whole episodes, after which it falls
 
 
 class Learned(NamedTuple):
@@ -149,7 +150,7 @@ def _entropy_bonus(ahead: Array, steps: Steps, batches: Array, lanes: Lanes) -> 
     """Noise drives a policy to certainty, where it stops learning. This holds it back, and fades as 1/√t."""
     taken = lanes.sum(steps.alive.sum(0))
     size = root_mean_square(jnp.where(steps.alive, ahead, 0), lambda values: lanes.sum(values.sum(0)) / taken)
-    return jnp.where(steps.alive, -_ENTROPY * size * steps.log_prob, 0) / jnp.sqrt(1 + batches / _FADING)
+    return jnp.where(steps.alive, -ENTROPY * size * steps.log_prob, 0) / jnp.sqrt(1 + batches / _FADING)
 
 
 def _spread(key: Key, lengths: Array, lanes: Lanes, count: int, longest: int) -> Array:
