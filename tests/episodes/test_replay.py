@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import regrew as rg
-from regrew.episodes import buffer
+from regrew.episodes import buffer, critics
+from regrew.episodes.moments import Moments
 
 ENDS = st.lists(st.sampled_from(["goes on", "goes on", "terminates", "is cut"]), min_size=12, max_size=12)
 
@@ -148,6 +149,28 @@ def test_a_network_as_the_critic_of_states_learns_the_values_in_any_units():
     for left in (2.0, 9.0):
         value = judged.credit.critic.value(memory.critic, memory.inputs.standard(jnp.array([left, 10 - left])))
         np.testing.assert_allclose(value, left * 10_000.5, rtol=0.01)
+
+
+def test_a_critic_learns_no_slope_from_the_luck_of_a_few_episodes():
+    """What a random walk has still to gain is independent of where it is, but a fit to one walk has a slope near −1."""
+    walks = np.random.default_rng(0).normal(0, 0.15, (600, 64, 1, 1)).cumsum(1).astype(np.float32)
+    critic = critics.as_critic(nn.Sequential([nn.Dense(256), nn.relu]))
+
+    def fit(state, walk):
+        state = critic.fit(state, walk, walk[-1] - walk, jnp.ones((64, 1)), rg.extend.Lanes(1))
+        return state, critic.value(state, jnp.ones(1)) - critic.value(state, jnp.zeros(1))
+
+    assert abs(jax.lax.scan(fit, critic.start(1, 1), walks)[1][300:].mean()) < 0.04  # −0.14 with no pool
+
+
+@given(st.lists(st.floats(-100, 100, width=32), min_size=6, max_size=6), st.integers(0, 3))
+def test_statistics_weigh_each_value_by_a_power_of_its_time(values, recency):
+    moments, weights = Moments.start(()), np.diff(np.arange(7.0) ** (recency + 1))
+    for value in values:
+        moments = moments.updated(jnp.full((1, 1), value), jnp.ones((1, 1)), rg.extend.Lanes(1), recency=recency)
+    mean = np.average(values, weights=weights)
+    spread = np.average((values - mean) ** 2, weights=weights) ** 0.5
+    np.testing.assert_allclose([moments.mean, moments.spread], [mean, spread], atol=2e-3)
 
 
 @pytest.mark.slow
