@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import operator
 import signal
@@ -16,6 +17,8 @@ from jax.sharding import Mesh
 from regrew.core import checks, devices, host, programs, settings
 from regrew.core.arrays import bytes_of, digest, frozen, on_host
 from regrew.core.closures import Closure, hoist
+from regrew.core.control import Scratch
+from regrew.core.reports import find
 from regrew.core.types import Key, Method, Metrics, Params
 from regrew.problems.sharded import SPLIT, WHOLE, over_devices
 from regrew.storage.folder import SWEEP, Folder
@@ -29,6 +32,7 @@ from regrew.training.run import Run
 from regrew.training.sweep_result import Sweep
 
 _SAVES = 8
+_MOST_STORED_BYTES = 2**32
 _CPU_CHUNK_BYTES = 2**26  # more members at once than this only cost memory
 
 
@@ -41,6 +45,7 @@ def sweep(
     seeds: int = 1,
     grid: Mapping[str, Sequence[float]] | None = None,
     chunk_size: int | None = None,
+    keep_state: bool | None = None,
     mesh: Mesh | None = None,
     checkpoint: Path | None = None,
     progress: bool | None = None,
@@ -58,6 +63,8 @@ def sweep(
         seeds: How many seeds.
         grid: The values of each hyperparameter.
         chunk_size: The members that run at once; by default as many as suit the device's memory.
+        keep_state: Whether to return each member's `state`, which `train` needs to go on with it. By default yes,
+            unless the steps that `replay` stores would take over 4 GiB in all.
         mesh: Devices to split the members over.
         checkpoint: A folder that each finished chunk is saved to, and that the same sweep resumes from.
         progress: Whether to show a bar. Ctrl-C returns the members that have finished.
@@ -78,6 +85,10 @@ def sweep(
         with settings.recording() as calls:
             first = jax.tree.map(operator.itemgetter(0), members.labels)
             run = frozen(hoist(lambda key, label: members.run(key, label, steps), key, first))
+        if keep_state is None:
+            keep_state = len(members) * bytes_of(find(Scratch, run.trace.shapes)) <= _MOST_STORED_BYTES
+        if not keep_state:
+            run = hoist(lambda *args, whole=run: dataclasses.replace(whole(*args), state=None), key, first)
         size = _chunk_size(run, len(members), chunk_size, 1 if mesh is None else mesh.size, folder is not None)
         pieces, identity = [], None
         if folder is not None:
@@ -138,7 +149,9 @@ def _chunk_size(member: Closure, total: int, size: int | None, shards: int, savi
     """Judges a member's memory by the largest operation of its traced program, which costs no compilation."""
     if size is None:
         results = bytes_of(member.trace.shapes)
-        devices.require_memory(f"keeping {total:,} runs", 2 * results * total, "fewer runs or steps")
+        devices.require_memory(
+            f"keeping {total:,} runs", 2 * results * total, "fewer runs or steps, or keep_state=False"
+        )
         room = _CPU_CHUNK_BYTES if devices.on_cpu() else devices.available_memory() // 2
         size = shards * max(1, room // (results + 4 * max(member.trace.sizes())))
         if saving and devices.on_cpu():  # where small chunks cost little

@@ -147,6 +147,8 @@ def _origin(method: Method, run: Params | Run) -> Run:
         except CheckpointError:
             return dataclasses.replace(run, state=None, iterate=run.params)
     if named_shapes(shapes) != named_shapes(run.state):
+        if run.state is None:
+            raise ValueError("this run has no state; pass run.params to start anew, or sweep with keep_state=True")
         raise ValueError("this run's state belongs to another method; pass run.params to start a new run there")
     return run
 

@@ -1,5 +1,7 @@
 """Stored steps, the critic of actions, and the two stages of `auto`."""
 
+import sys
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -87,6 +89,20 @@ def test_devices_give_the_run_of_one_and_a_checkpoint_holds_the_stored_steps(tmp
     whole, _ = trained(problem, 6), trained(problem, 3, checkpoint=tmp_path)
     np.testing.assert_array_equal(trained(problem, 6, checkpoint=tmp_path), whole)
     np.testing.assert_allclose(trained(rg.shard(problem, jax.make_mesh((4,), ("batch",))), 6), whole, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_sweep_too_large_to_keep_its_stored_steps_returns_the_rest(tmp_path, monkeypatch):
+    problem = rg.replay(rg.episodes("Pendulum-v1", nn.Dense(1)), 4, updates=2, memory=2**14, critic=Features())
+    method = optax.chain(rg.score_function(problem, 6), optax.sgd(1e-4))
+    monkeypatch.setattr(sys.modules["regrew.training.sweep"], "_MOST_STORED_BYTES", 2**15)
+    whole = rg.sweep(method, problem.init, KEY, 3, seeds=3, keep_state=True)
+    for _ in range(2):
+        light = rg.sweep(method, problem.init, KEY, 3, seeds=3, checkpoint=tmp_path)
+        np.testing.assert_allclose(light.runs.params.log_std, whole.runs.params.log_std, rtol=1e-6)
+    np.testing.assert_array_equal(rg.load_run(tmp_path).params.log_std, light.runs.params.log_std)
+    with pytest.raises(ValueError, match="keep_state=True"):
+        rg.train(method, light[0], KEY, 1)
 
 
 def test_what_replay_cannot_do_is_named():
