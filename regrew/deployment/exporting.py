@@ -83,11 +83,13 @@ def export(
     >>> rg.export(problem, problem.init(jax.random.key(0)), "pendulum.onnx").inputs  # doctest: +SKIP
     ['observation']
     """
-    policy, params = episodes_in(problem, "export").runner.policy.of_design(params), as_params(params)
+    runner = episodes_in(problem, "export").runner
+    policy, params = runner.policy.of_design(params), as_params(params)
     path, samples = pathlib.Path(path).expanduser(), checks.count("samples", samples, least=0)
     if checks.is_traced(params) or not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params.weights)):
         raise ValueError("export needs finite parameters, outside jit and vmap")
-    given = _probes(policy, params)
+    seen = jax.eval_shape(lambda: runner.idle(params, runner.env.capacity or 1)[1].observation)  # in a step's dtypes
+    given = _probes(policy, params, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), seen))
     inputs, structure = named({"observation": given[0]}) | named({"carry": given[1]}), jax.tree.structure(given)
     outputs = ["action", *named({"next_carry": given[1]})]
 
@@ -113,9 +115,9 @@ def _mode(policy: Policy, params: PolicyParams, observation: Tree, carry: Tree) 
     return distribution.mode(), carry
 
 
-def _probes(policy: Policy, params: PolicyParams) -> tuple[Tree, Tree]:
+def _probes(policy: Policy, params: PolicyParams, example: Tree) -> tuple[Tree, Tree]:
     """Returns observations, near those that the policy has seen if it keeps their statistics, and carries."""
-    random, example = np.random.default_rng(0), policy.view.visible(policy.view.example)
+    random, example = np.random.default_rng(0), policy.view.visible(example)
 
     def drawn(like: Any, kept: dict[str, Array] | None = None) -> np.ndarray:
         shape, dtype = (_PROBES, *like.shape), like.dtype

@@ -76,16 +76,20 @@ class Runner(Part):
         carry = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(keys), *jnp.shape(leaf))), self.policy.carry)
         cursor = Cursor(*self.env.reset_lanes(_folded(keys, RESET)), carry, jnp.zeros_like(limit), limit, limit > 0)
 
-        def first_step() -> tuple[Cursor, Steps]:
+        def first_step(cursor: Cursor) -> tuple[Cursor, Steps]:
             draws = jax.tree.map(lambda leaf: leaf[0], self.draws(params, cursor, keys, 0, 1))
             return self.advance(params, cursor, *draws)
 
-        following, step = jax.eval_shape(first_step)
-        before, after = (named_shapes((point.state, point.observation)) for point in (cursor, following))
-        if before != after:
-            raise ValueError(f"step must keep the shapes of reset's (state, observation), {before}; got {after}")
-        # Simulators often start a float as the integer 0, so the dtypes that count are a step's.
-        return _cast(cursor, following), step._replace(observation=following.observation)
+        # Simulators often start a float as the integer 0, so the dtypes that count are those that steps settle on.
+        for _ in jax.tree.leaves(cursor):
+            following, step = jax.eval_shape(first_step, cursor)
+            before, after = (named_shapes((point.state, point.observation)) for point in (cursor, following))
+            if before != after:
+                raise ValueError(f"step must keep the shapes of reset's (state, observation), {before}; got {after}")
+            settled, cursor = _dtypes(cursor.state) == _dtypes(following.state), _cast(cursor, following)
+            if settled:
+                return cursor, step._replace(observation=following.observation)
+        raise TypeError("step must keep the dtypes of the state; they change again with every step")
 
     def idle(self, params: PolicyParams, lanes: int) -> tuple[Cursor, Steps]:
         """Returns a cursor for `segment` in which no lane is alive, so that each restarts; and one step of zeros."""
@@ -286,6 +290,10 @@ def log_prob(distribution: Any, action: Tree) -> Array:
 
 def _folded(keys: Key, data: Any) -> Key:
     return jax.vmap(jax.random.fold_in, (0, None))(keys, data)
+
+
+def _dtypes(tree: Tree) -> list[Any]:
+    return [leaf.dtype for leaf in jax.tree.leaves(tree)]
 
 
 def _cast(tree: Tree, like: Tree) -> Tree:

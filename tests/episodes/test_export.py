@@ -157,3 +157,11 @@ def test_an_operation_that_cannot_be_converted_is_named_and_nothing_is_written(t
     with pytest.raises(ValueError, match="pure_callback"):
         rg.export(problem, problem.init(KEY), path)
     assert path.read_text() == "an earlier policy"
+
+
+def test_a_float_that_starts_as_the_integer_0_is_a_float_in_the_file(tmp_path):
+    env = rg.Env(lambda key: (0, 0), lambda x, action, key: (x + 0.5, x + 0.5, 1.0, False), rg.spaces.Box(-9, 9), 3)
+    problem = rg.episodes(env)
+    params = shaken(problem.init(KEY))
+    (found,) = run(rg.export(problem, params, tmp_path / "policy.onnx", samples=0), observation=np.float32([0.5]))
+    np.testing.assert_allclose(found[0], problem.policy(params, 0.5).mode(), atol=1e-5)

@@ -241,3 +241,12 @@ def test_a_segment_gives_back_the_types_that_it_took_so_it_compiles_once():
 
     first, second = jax.eval_shape(cursors)
     assert first == second
+
+
+def test_integers_become_floats_however_many_steps_that_takes():
+    def step(pipeline, action, key):
+        stock = pipeline[0] + pipeline[1]
+        return (stock, pipeline[2], 0.25), stock, stock, False
+
+    problem = rg.episodes(rg.Env(lambda key: ((0, 0, 0), 0), step, rg.spaces.Discrete(2), 6))
+    assert rg.evaluate(problem, problem.init(KEY), KEY, 1).mean == 0.25 + 0.5 + 0.75 + 1
