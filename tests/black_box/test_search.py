@@ -79,6 +79,13 @@ def test_a_failed_evaluation_ranks_last(failure):
     assert history["failed"].mean() == pytest.approx(np.mean(seen[:, 0] > 1))
 
 
+def test_a_search_finds_its_way_back_when_nearly_everything_fails():
+    """The score is finite only within a hundredth of the first spread of the start."""
+    problem = rg.black_box(lambda x: jnp.where((abs(x) < 0.01).all(), -((x - 0.005) ** 2).sum(), jnp.nan), [0.0] * 3)
+    run = rg.train(rg.auto(problem), problem.init(KEY), KEY, 200)
+    np.testing.assert_allclose(problem.point(run.params), 0.005, atol=1e-4)
+
+
 def test_a_score_that_always_fails_ends_the_run():
     assert len(search(lambda x: np.nan * x[:, 0], ends=rg.Status.NOT_FINITE)[2]) == 1000
 

@@ -107,6 +107,8 @@ def _next(
     z = now.z * jnp.minimum(1, (math.sqrt(n) + 2) / moments.unit(jnp.linalg.norm(now.z, axis=1, keepdims=True)))
     selection = _selection(values, now.outside, members, noise._replace(matters=state.noise.matters))
     gaussian, paths = adaptation.adapted(old, state.course.paths, z, selection, noise.rate, ~state.noise.matters, bend)
+    lost = (now.done >= now.size) & jnp.isnan(merits).all() & jnp.isfinite(state.best.score)
+    gaussian = select(lost, restarts.retreated(old, state.best.points), gaussian)
     gaussian = gaussian._replace(std=jnp.maximum(gaussian.std, plan.variables.least_spread))
     noise = noise.steered(paths.size, gaussian.mean)
     course = state.course._replace(paths=paths).aged(merits, state.best)

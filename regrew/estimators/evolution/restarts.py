@@ -54,6 +54,11 @@ def degenerate(gaussian: Gaussian) -> Array | bool:
     return factor is not None and ~(jnp.diagonal(factor) > 4 * jnp.finfo(factor.dtype).eps).all()
 
 
+def retreated(gaussian: Gaussian, record: Array) -> Gaussian:
+    """Failures alone give no direction, so the search draws back to its best point."""
+    return gaussian._replace(mean=record + (gaussian.mean - record) / 4, std=gaussian.std / 2)
+
+
 def restarted(variables: Variables, gaussian: Gaussian, restarts: Array, key: Key) -> Gaussian:
     """Starts anywhere in the middle of a variable's range, or if that is vast, at several distances from its start."""
     start, width = variables.start, variables.high - variables.low
