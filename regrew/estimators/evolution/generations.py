@@ -112,6 +112,7 @@ def _next(
     gaussian = gaussian._replace(std=jnp.maximum(gaussian.std, plan.variables.least_spread))
     noise = noise.steered(paths.size, gaussian.mean)
     course = state.course._replace(paths=paths).aged(merits, state.best)
+    course = course._replace(flat=jnp.where(lost, 0, course.flat))
 
     restart = (course.stalled(plan.variables, gaussian, now.size) & ~noise.matters) | restarts.degenerate(gaussian)
     restart_key, key = jax.random.split(key)
