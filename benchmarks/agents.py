@@ -50,7 +50,9 @@ def our_needs(problem, task, threshold):
         curve = []
 
         def watch(step, metrics):
-            curve.extend([metrics["return"]] * (step % every == 0))
+            if step % every:
+                return
+            curve.append(metrics["return"])
             if np.isfinite(steps_to_solve([curve], threshold, 1)[0]):
                 raise KeyboardInterrupt  # on which train returns
 
@@ -134,7 +136,7 @@ def rare_rewards():
 def sweep():
     """Many CartPole agents in one program, each for as long as nine agents in ten need to solve the task."""
     problem, agent, key = rg.episodes("CartPole-v1"), ppo.agent("CartPole-v1"), jax.random.key(0)
-    task = Task("CartPole-v1", 475, *harness.sized(smoke=(7500, 2500, 2), cpu=(50_000, 2500, 20)))
+    task = Task("CartPole-v1", 475, *harness.sized(smoke=(7500, 2500, 2), cpu=(100_000, 2500, 20)))
     method, evaluations = rg.auto(problem), task.steps // task.between
     every = round(task.between / (batch := batch_steps(problem, method)))
 
