@@ -69,8 +69,8 @@ class ActionValues(Part):
 class OfAmounts(ActionValues):
     """For continuous actions, which the network takes. The policy climbs its derivative.
 
-    A climber seeks out a critic's errors. So there are two critics, and in their targets the one that promises less
-    reward counts. The policy climbs their mean, since the lesser would keep it from all that it has not tried.
+    A climber seeks out a critic's errors. So there are two critics, and their targets take the lesser reward and
+    the greater costs. The policy climbs their mean, since the worse would keep it from all that it has not tried.
     """
 
     def init(self, key: Key, observation: Tree, channels: int) -> list[Weights]:
@@ -87,7 +87,7 @@ class OfAmounts(ActionValues):
 
     def of_policy(self, weights: list[Weights], state: Situation, distribution: Any, noise: Array) -> Array:
         first, second = self._of_sample(weights, state, distribution, noise)
-        return ((first + second) / 2).at[:, 0].set(jnp.minimum(first, second)[:, 0])
+        return jnp.maximum(first, second).at[:, 0].set(jnp.minimum(first, second)[:, 0])
 
     def climbed(self, weights: list[Weights], state: Situation, distribution: Any, noise: Array, bonus: Array) -> Array:
         """Returns the policy's values, with a `bonus` for its spread."""
@@ -172,7 +172,8 @@ class OfChoices(ActionValues):
 
 def for_policy(policy: Policy, module: Any) -> OfAmounts | OfChoices:
     """Returns the critic with these features, or with ours if `module` is None."""
-    network, space = networks.pure(module or networks.default_critic()), policy.actions
+    gated = policy.critic_view.states is None and not policy.critic_view.has_images
+    network, space = networks.pure(module or networks.default_critic(gated)), policy.actions
     if not isinstance(space, spaces.Box):
         return OfChoices(network, space, None)
     return OfAmounts(

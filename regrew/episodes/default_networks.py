@@ -14,6 +14,7 @@ from regrew.episodes.observations import LARGE_IMAGE, SMALL_IMAGE, channels_last
 _FRAME = 48  # the least height and width at which the first convolution takes strides of 4
 _PLACED = 4  # channels of a small image whose positions are kept
 _FEW = 8  # inputs, for which a small and smooth policy does better
+_FIRST_GATE = 0.1
 
 
 def _dense(width: int, spread: float | None = None, precision: str | None = None) -> nn.Module:
@@ -63,11 +64,20 @@ class PolicyNetwork(nn.Module):
 
 
 class CriticFeatures(nn.Module):
-    """Layer-normalized layers of 128, after convolutions for images. Values need every digit."""
+    """Layer-normalized layers of 128, after convolutions for images. Values need every digit.
+
+    Attributes:
+        gated: If there are many inputs, each has a learned factor that starts small. Those that predict the value
+            grow first. Otherwise a critic learns stored steps by rote, from their irrelevant inputs.
+    """
+
+    gated: bool = False
 
     @nn.compact
     def __call__(self, observation: Tree, action: Array | None = None) -> Array:
         hidden, layers = _features(observation)
+        if self.gated and len(hidden) > _FEW:
+            hidden *= self.param("gate", nn.initializers.constant(_FIRST_GATE), hidden.shape, jnp.result_type(float))
         if action is not None:
             hidden, layers = flat([hidden, action]), 2
         for _ in range(layers):

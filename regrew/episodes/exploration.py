@@ -24,6 +24,7 @@ _WALL = 10  # how steeply the bonus falls for a mean outside the box
 _FADING = 10_000  # steps
 _SOFTENING = 0.65  # of the first noise, at most
 _HOLDING = 4  # one lane in this many holds continuous noise
+_PERSISTENCE = 0.6  # the least chance that such a lane holds it, while episodes end early
 
 
 def spread_bonus(distribution: Any, unit: Array) -> Array:
@@ -68,18 +69,20 @@ def patience(gentleness: Array) -> Array:
 
 
 def noise_filter(
-    key: Key, lanes: Lanes, unit: Array | None, gentleness: Array, steps: Array, length: int
+    key: Key, lanes: Lanes, unit: Array | None, ends_early: Array, steps: Array, length: int
 ) -> Callable[[Array], Array]:
     """Returns what to do to a segment's noise, (time, lanes, ...): hold it in some lanes, and soften it at first.
 
-    Noise that persists reaches places that jitter does not. Until rewards differ, nothing is held back.
+    Noise that persists reaches places that jitter does not. Until rewards differ, nothing is held back. And it goes on for
+    as long as episodes end early, since jitter never gets a robot out of a gait that ends in a fall.
     """
     chance, scale = jax.vmap(lambda key: jax.random.uniform(key, (2,)), out_axes=1)(lanes.keys(key))
-    gentleness = jnp.where(steps > 0, gentleness, 0)
+    gentle = jnp.where(steps > 0, gentleness(unit, ends_early), 0)
     may = (unit is None) | (steps == 0) | (lanes.index() % _HOLDING == 0)
-    holding = may & (chance < 1 / (1 + (steps / _FADING) ** 2))
-    hold = jnp.where(holding, jnp.ceil(length ** ((1 - gentleness) * jnp.sqrt(scale))), 1).astype(jnp.int32)
-    loudness = 1 - _SOFTENING * gentleness / (1 + (steps / (2 * _FADING)) ** 2)
+    least = _PERSISTENCE * (ends_early & (unit is not None))
+    holding = may & (chance < jnp.maximum(1 / (1 + (steps / _FADING) ** 2), least))
+    hold = jnp.where(holding, jnp.ceil(length ** ((1 - gentle) * jnp.sqrt(scale))), 1).astype(jnp.int32)
+    loudness = 1 - _SOFTENING * gentle / (1 + (steps / (2 * _FADING)) ** 2)
     rows, columns = jnp.arange(length)[:, None] // hold * hold, jnp.arange(len(hold))
     return lambda noise: loudness.astype(noise.dtype) * noise[rows, columns]
 

@@ -112,10 +112,10 @@ def default_policy(edition: int, view: View, space: spaces.Space) -> Any:
     return PolicyNetwork(actions.outputs(space), actions.choice_sizes(space))
 
 
-def default_critic() -> Any:
+def default_critic(gated: bool = False) -> Any:
     from regrew.episodes.default_networks import CriticFeatures
 
-    return CriticFeatures()
+    return CriticFeatures(gated)
 
 
 def first_features(network: Network, key: Key, *inputs: Tree) -> tuple[Tree, int]:

@@ -122,9 +122,8 @@ class Replay(Returns):
 
         # J's gradient is the sum over an episode's steps of the critic's. It is 0 until the critic is ready.
         steps = jnp.minimum(memory.tally.length, 1 / (1 - problem.clock.discount + 1e-9))
-        ready = memory.size.any() & (
-            memory.segments > exploration.patience(self._gentleness(problem, memory)) / (lanes.size * self.length)
-        )
+        patience = exploration.patience(exploration.gentleness(unit, _ends_early(problem, memory)))
+        ready = memory.size.any() & (memory.segments > patience / (lanes.size * self.length))
         scale = steps * moments.unit(memory.size) * ready
         weights = unravel(critic.weights)
         batch = Batch(lanes, visits, weights, memory.observations, scale, bonus, memory.tally.returns[: len(scale)])
@@ -166,14 +165,8 @@ class Replay(Returns):
         """Takes a segment's steps, and stores them."""
         (cursor, totals, ring), horizon = memory.lanes.rows, problem.clock.horizon
         informed = memory.informed + (memory.segments == 0)  # until a batch shows that rewards do not differ
-        noise = exploration.noise_filter(
-            jax.random.fold_in(key, keys.HOLD),
-            lanes,
-            self.critic.unit,
-            self._gentleness(problem, memory),
-            informed,
-            self.length,
-        )
+        hold_key, ends_early = jax.random.fold_in(key, keys.HOLD), _ends_early(problem, memory)
+        noise = exploration.noise_filter(hold_key, lanes, self.critic.unit, ends_early, informed, self.length)
         cursor, steps = problem.runner.segment(params, cursor, lanes.keys(key), self.length, noise)
         tally, totals, report = tallies.updated(problem, params, memory.tally, totals, cursor, steps, lanes, _RECENCY)
 
@@ -238,10 +231,6 @@ class Replay(Returns):
         learned, visits = jax.lax.scan(update, memory.critic, (positions, noise))
         return learned, _rows(visits)
 
-    def _gentleness(self, problem: Episodes, memory: Memory) -> Array:
-        ends_early = memory.tally.settled & (memory.tally.length < problem.clock.certain)
-        return exploration.gentleness(self.critic.unit, ends_early)
-
     def _first_critic(self, problem: Episodes, channels: int) -> Tree:
         view = problem.runner.policy.critic_view
         return self.critic.init(jax.random.key(0), view.encode(view.blank()), channels)
@@ -266,6 +255,10 @@ class Replay(Returns):
 def learning_rate(updates: int, steps: Any) -> Any:
     """Returns the critic's and the policy's rate after so many steps. Fewer updates for each batch take longer ones."""
     return 1e-3 * (_UPDATES / updates) ** (1 / 3) * (1 + steps / _SETTLING) ** -0.5
+
+
+def _ends_early(problem: Episodes, memory: Memory) -> Array:
+    return memory.tally.settled & (memory.tally.length < problem.clock.certain)
 
 
 def _policy(problem: Episodes, params: Params, observation: Tree) -> Any:

@@ -25,6 +25,7 @@ from regrew.proximal.updates import widened
 
 _FIRST, _ENOUGH, _MOST = 0.003, 1.0, 1e3  # strengths, in units of a group's usual gradient
 _HOLDING = 10.0  # the first strength for parameters that have their size already
+_SHUT = 1e6  # times the strength, once that is enough and the size is met, so that no outlier revives a group
 _MEMORY = 0.99  # of the usual gradient, and of an excess
 
 
@@ -66,7 +67,8 @@ def pruning(sizes: Regularizer, make: Callable[[Regularizer], Method]) -> Method
             chosen = quota.chosen(norms)
             outside = jnp.where(norms.any(), norms.sum(where=~chosen) / moments.unit(norms.sum()), 1)
             multipliers.append(new := _moved(multiplier, outside, quota.sizes(gradient), steps))
-            strengths = new.relative * new.gradient * jnp.where(chosen, jnp.minimum(2 * outside, 1), 1)
+            others = jnp.where((outside == 0) & (new.relative >= _ENOUGH), _SHUT, 1)
+            strengths = new.relative * new.gradient * jnp.where(chosen, jnp.minimum(2 * outside, 1), others)
             penalty += _penalty(quota, strengths, leaves)
             excess += jnp.sum((norms > 0) & ~chosen, dtype=jnp.int32)
         updates, inner = make(penalty).update(updates, state.inner, params, **extra)

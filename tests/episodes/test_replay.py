@@ -3,6 +3,7 @@
 import sys
 
 import flax.linen as nn
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import regrew as rg
-from regrew.episodes import buffer, critics
+from regrew.episodes import buffer, critics, exploration
 from regrew.episodes.moments import Moments
+from regrew.problems.lanes import Lanes
 
 ENDS = st.lists(st.sampled_from(["goes on", "goes on", "terminates", "is cut"]), min_size=12, max_size=12)
 
@@ -70,6 +72,29 @@ def test_replay_finds_the_best_action_in_any_units(actions, pay, best):
     run = rg.train(rg.reuse(stored, 8, optax.adam(1e-3), minibatches=8), problem.init(KEY), KEY, 300)
     np.testing.assert_allclose(problem.policy(run.params, 0.0).mode(), best, rtol=0.003)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(run.state.memory.lanes.rows[2])) <= 2**16
+
+
+@pytest.mark.slow
+def test_thirty_inputs_of_noise_do_not_stop_a_pole_from_being_balanced():
+    class Noisy(gymnasium.ObservationWrapper):
+        def observation(self, observation):
+            return np.concatenate([observation, self.np_random.normal(size=30)])
+
+    def make():
+        env = Noisy(gymnasium.make("CartPole-v1"))
+        env.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (34,), np.float64)
+        return env
+
+    problem = rg.episodes(make)
+    run = rg.train(rg.auto(problem), problem.init(KEY), KEY, env_steps=30_000)
+    assert rg.evaluate(problem, run.params, KEY, 16).mean > 400  # a critic with no gates gives 200
+
+
+@pytest.mark.parametrize("ends_early", [False, True])
+def test_late_noise_is_held_only_while_episodes_end_early(ends_early):
+    hold = exploration.noise_filter(KEY, Lanes(400), jnp.ones(2), jnp.array(ends_early), jnp.array(1e7), 32)
+    noise = hold(jax.random.normal(KEY, (32, 400, 2)))
+    assert np.mean(noise[0] == noise[1]) == pytest.approx(0.15 * ends_early, abs=0.04)
 
 
 class Features(nn.Module):

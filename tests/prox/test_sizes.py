@@ -69,6 +69,21 @@ def test_a_regression_ends_at_the_best_subset_with_no_shrinkage(method, scale):
     assert run.history["excess"][10] > 0 == run.history["excess"][-1]
 
 
+def test_an_outlier_revives_no_weight_once_the_size_is_met():
+    def loss(weights, row):
+        return jnp.sum((weights - jnp.arange(1.0, 5)) ** 2) / 2 + row * weights[0]
+
+    method = rg.proximal(sparsity(zeros=0.5, steps=50), 0.1)
+
+    def step(carry, row):
+        moves, state = method.update(jax.grad(loss)(carry[0], row), carry[1], carry[0])
+        return (carry[0] + moves, state), carry[0] + moves
+
+    rows = jnp.zeros(300).at[-1].set(1e3)
+    path = jax.lax.scan(step, (jnp.ones(4), method.init(jnp.ones(4))), rows)[1]
+    np.testing.assert_allclose(path[-1], [0, 0, 3, 4], atol=1e-4)
+
+
 @pytest.mark.slow
 def test_a_policy_keeps_the_inputs_that_matter_through_both_stages():
     """The best action is the sum of the fourth and the ninth of twelve inputs."""
