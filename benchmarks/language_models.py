@@ -19,7 +19,7 @@ import language_models_tasks as tasks
 SAVED, SMOKE = harness.ARGUMENTS.out / "language_models.jsonl", harness.ARGUMENTS.smoke
 PYTHONS = {"regrew": sys.executable, "trl": os.environ.get("TRL_PYTHON", sys.executable)}
 PRECISIONS = [("float32", False), ("bfloat16", False), ("bfloat16", True)]  # the weights', and whether to autocast
-RATES, SHARES = (1e-3, 3e-3, 3e-4), (0.001, 0.003, 0.0002)
+RATES, SHARES = (3e-3, 1e-2, 1e-3), (0.001, 0.003, 0.0002)
 HELD_OUT = harness.sized(smoke=1, cpu=tasks.HELD_OUT)
 
 
