@@ -73,8 +73,8 @@ def noise_filter(
 ) -> Callable[[Array], Array]:
     """Returns what to do to a segment's noise, (time, lanes, ...): hold it in some lanes, and soften it at first.
 
-    Noise that persists reaches places that jitter does not. Until rewards differ, nothing is held back. It goes on
-    for as long as episodes end early, since jitter never gets a robot out of a gait that ends in a fall.
+    Noise that persists reaches places that jitter does not. Until rewards differ, nothing is held back. Holding
+    goes on while episodes end early, since jitter may leave a robot in a gait that ends in a fall.
     """
     chance, scale = jax.vmap(lambda key: jax.random.uniform(key, (2,)), out_axes=1)(lanes.keys(key))
     gentle = jnp.where(steps > 0, gentleness(unit, ends_early), 0)
