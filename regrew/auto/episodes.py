@@ -16,6 +16,7 @@ from regrew.auto.steps import (
     SHORT_MEMORY,
     at_divergence,
     episodes_in_batch,
+    falling,
     in_trust_region,
     limited,
     most_rate,
@@ -120,11 +121,7 @@ def _in_segments(problem: Any, lanes: int) -> tuple[Method, str]:
 def _on_whole_episodes(problem: Any, regularizer: Regularizer | None, limit: Any, episodes: int) -> tuple[Method, str]:
     problem = with_critic(problem, gae_lambda="auto", critic=default_critic(), centre=True, explore=True)
     make = in_trust_region(problem, episodes, regularizer, _ENDING_STEPS, min(episodes, 2))
-
-    def falling(first: float) -> optax.Schedule:
-        return lambda count: first / (1 + count / _HALVING)
-
-    pace = {"divergence": falling(_ENDING_DIVERGENCE), "least": falling(_LEAST_CEILING)}
+    pace = {"divergence": falling(_ENDING_DIVERGENCE, _HALVING), "least": falling(_LEAST_CEILING, _HALVING)}
     return at_divergence(problem, make, _ENDING_RATE, most=most_rate(limit, _ENDING_STEPS), **pace), (
         f"{episodes} whole episodes with a critic whose λ rises to 1 wherever it shows a bias, "
         f"a fading bonus for entropy, {_ENDING_STEPS} clipped Adam steps on each batch, in a trust region"

@@ -4,7 +4,7 @@ from typing import Any
 
 import optax
 
-from regrew.auto.steps import DIVERGENCE, SHORT_MEMORY, limited, proximal_adam, trust_radius
+from regrew.auto.steps import DIVERGENCE, SHORT_MEMORY, falling, limited, proximal_adam, trust_radius
 from regrew.core.types import Method, Scalar
 from regrew.estimators.pacing import paced
 from regrew.estimators.reuse import reuse
@@ -33,10 +33,7 @@ def on_answers(problem: Any, regularizer: Regularizer | None, limit: Any, size: 
     # θ must not outrun a multiplier: answers that have become certain would no longer respond to it.
     haste, divergence = (_HASTE, DIVERGENCE) if limit is None else (1, DIVERGENCE / 10)
     most = usual if regularizer is None else 30 * usual  # where few weights move, each must move further
-
-    def ceiling(count: Scalar) -> Scalar:
-        return most / (1 / haste + count / _FALL)
-
+    ceiling = falling(haste * most, _FALL / haste)
     return (
         paced(make, haste * usual, divergence=optax.constant_schedule(divergence), ceiling=ceiling),
         f"{prompts} prompts with {traits.samples_per_row} answers each"

@@ -85,6 +85,11 @@ def at_divergence(problem: Any, make: Callable[[Scalar], Method], rate: float, *
     return paced(make, rate, **options)
 
 
+def falling(first: float, halving: float) -> optax.Schedule:
+    """Returns a schedule that is half of `first` after `halving` steps, and falls as 1/t."""
+    return lambda count: first / (1 + count / halving)
+
+
 def most_rate(limit: Any, steps: int = 1) -> float:
     """θ must not outrun a multiplier, or the cost would swing about its limit."""
     return math.inf if limit is None else 0.03 / steps
