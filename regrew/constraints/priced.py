@@ -62,8 +62,8 @@ class Priced(Wrapper):
         return Memory(self.problem.start(params, lanes), PooledMoments.none(1 + prices.size))
 
     def draw(self, params: Params, memory: Memory, key: Key, lanes: Lanes) -> tuple[Any, Memory, Report]:
-        params, _ = unpaired(params)
-        batch, own, report = self.problem.draw(params, memory.own, key, lanes)
+        params, prices = unpaired(params)
+        batch, own, report = self.problem.at_prices(jax.lax.stop_gradient(prices)).draw(params, memory.own, key, lanes)
         # At the drawing point the surrogate's values are the samples' own, so this compiles to a look-up.
         values = lanes.size * self.problem.surrogate(params, batch, FRESH).values
         spread = moments.root_mean_square(values - moments.centre(values, lanes.mean), lanes.mean)

@@ -87,6 +87,9 @@ class Returns(Part):
     def start(self, problem: Episodes, params: Params, lanes: Lanes) -> Tree:
         return ()
 
+    def at_prices(self, prices: Array) -> Self:
+        return self
+
     def draw(self, problem: Episodes, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Any, Tree, Report]:
         steps = problem.runner.episodes(params, lanes.keys(key))
         steps = steps._replace(time=jnp.arange(len(steps.alive))[:, None])
@@ -232,6 +235,9 @@ class Episodes(base.BaseProblem):
 
     def surrogate(self, params: Params, batch: Batch, weighting: surrogate.Weighting) -> surrogate.Terms:
         return self.credit.surrogate(self, params, batch, weighting)
+
+    def at_prices(self, prices: Array) -> Self:
+        return self.replace(credit=self.credit.at_prices(prices))
 
     def replace(self, **options: Any) -> Self:
         """`greedy` and `room` are the runner's."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,7 @@ _SETTLING = 100_000  # steps, after which the rates fall
 _UPDATES, _MINIBATCH = 32, 256  # for a batch of up to that many steps
 _IMAGE_UPDATES, _IMAGE_MINIBATCH = 4, 128  # since each costs several times as much
 _RECENCY = 3  # of observations in their statistics. A first policy may visit states far larger than any later one
+_UNPRICED = 0.01  # the weight, in the critic's loss, of a cost that is free
 _MOST_STEPS = 2**19  # that are kept. With half as many, a hopper forgot how it falls
 
 
@@ -82,6 +84,7 @@ class Replay(Returns):
     updates: int = static()
     minibatch: int | None = static()
     memory: int = static()
+    prices: Array | None = None
 
     @property
     def traits(self) -> dict[str, Any]:
@@ -89,6 +92,9 @@ class Replay(Returns):
 
     def lanes(self, problem: Episodes, size: int) -> Lanes:
         return tallies.endless_lanes(problem, size)
+
+    def at_prices(self, prices: Array) -> Self:
+        return dataclasses.replace(self, prices=prices)
 
     def start(self, problem: Episodes, params: Params, lanes: Lanes) -> Memory:
         cursor, step = problem.runner.idle(params, lanes.local)
@@ -139,8 +145,7 @@ class Replay(Returns):
             state = self._situation(problem, params, batch.observations, visits.observation, visits.time)
             slopes = batch.scale * critic.climbed(batch.critic, state, distribution, visits.noise, batch.bonus)
         else:  # the softmax is of the reward less the charges for costs, so all of the slope is the reward's
-            prices = jnp.zeros(len(batch.scale) - 1) if weighting.prices is None else jnp.ravel(weighting.prices)
-            worth = jax.lax.stop_gradient(jnp.append(1, -prices) * batch.scale / moments.unit(batch.scale[0]))
+            worth = _worth(weighting.prices, batch.scale)
             options = (visits.options * worth).sum(-1)
             valued, shape = (
                 jax.vmap(problem.runner.policy.choices)(visits.observation, options),
@@ -206,6 +211,9 @@ class Replay(Returns):
         noise = jax.vmap(lambda key: critic.noise(key, (self.updates, count)), out_axes=2)(noise_keys)
         situation = functools.partial(self._situation, problem, params, memory.observations)
         rate = learning_rate(self.updates, memory.informed)
+        # The channels share features, so each draws on them as far as the policy heeds it. Adam takes the head of
+        # each as far whatever its weight, so a cost's values are ready when its price rises.
+        heed = jnp.clip(jnp.abs(_worth(self.prices, moments.unit(memory.size))), _UNPRICED, 1)
 
         def update(learned: CriticState, draws: tuple[Array, Array | None]) -> tuple[CriticState, Visits]:
             position, noise = draws
@@ -218,7 +226,7 @@ class Replay(Returns):
 
             def loss(weights: Tree) -> tuple[Array, Array | None]:
                 values, options = critic.of_actions(weights, situation(steps.observation, steps.time), steps.action)
-                return jnp.sum(shares[:, None] * (values - targets) ** 2), options
+                return jnp.sum(shares[:, None] * heed * (values - targets) ** 2), options
 
             gradient, options = jax.grad(loss, has_aux=True)(unravel(learned.weights))
             gradient = lanes.combine(ravel_pytree(gradient)[0])
@@ -255,6 +263,12 @@ class Replay(Returns):
 def learning_rate(updates: int, steps: Any) -> Any:
     """Returns the critic's and the policy's rate after so many steps. Fewer updates for each batch take longer ones."""
     return 1e-3 * (_UPDATES / updates) ** (1 / 3) * (1 + steps / _SETTLING) ** -0.5
+
+
+def _worth(prices: Array | None, units: Array) -> Array:
+    """Returns what a unit of each channel adds to the reward less the charges, in units of reward."""
+    prices = jnp.zeros(len(units) - 1) if prices is None else jnp.ravel(prices)
+    return jax.lax.stop_gradient(jnp.append(1, -prices) * units / moments.unit(units[0]))
 
 
 def _ends_early(problem: Episodes, memory: Memory) -> Array:

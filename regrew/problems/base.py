@@ -176,6 +176,10 @@ class BaseProblem(Part):
         """Returns the part of `params` that an optimizer may move, and a function that puts it back."""
         return params, lambda moved: moved
 
+    def at_prices(self, prices: Array) -> Self:
+        """Returns the problem as it should draw while each cost is charged so much. Its J is the same."""
+        return self
+
     def replace(self, **options: Any) -> Self:
         """Returns the problem with other values in some fields. A wrapper passes them to the problem inside."""
         for name in options.keys() - {field.name for field in dataclasses.fields(self)}:
@@ -237,6 +241,9 @@ class Wrapper(BaseProblem):
 
     def separate(self, params: Params) -> tuple[Params, Callable[[Params], Params]]:
         return self.problem.separate(params)
+
+    def at_prices(self, prices: Array) -> Self:
+        return dataclasses.replace(self, problem=self.problem.at_prices(prices))
 
     def replace(self, **options: Any) -> Self:
         return dataclasses.replace(self, problem=self.problem.replace(**options))

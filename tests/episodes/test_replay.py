@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import regrew as rg
-from regrew.episodes import buffer, critics, exploration
+from regrew.episodes import action_values, buffer, critics, exploration
 from regrew.episodes.moments import Moments
 from regrew.problems.lanes import Lanes
 
@@ -95,6 +95,28 @@ def test_late_noise_is_held_only_while_episodes_end_early(ends_early):
     hold = exploration.noise_filter(KEY, Lanes(400), jnp.ones(2), jnp.array(ends_early), jnp.array(1e7), 32)
     noise = hold(jax.random.normal(KEY, (32, 400, 2)))
     assert np.mean(noise[0] == noise[1]) == pytest.approx(0.15 * ends_early, abs=0.04)
+
+
+def test_a_cost_shapes_the_critics_features_only_as_far_as_it_is_priced():
+    def features(cost, price):
+        problem = rg.episodes(delayed(rg.spaces.Discrete(3), lambda a: a), cost=cost)
+        problem = rg.replay(problem, 8, updates=30, minibatch=32, memory=2**14, critic=Features())
+        params, lanes = problem.init(KEY), problem.lanes(8)
+        draw = jax.jit(lambda price: problem.at_prices(price).draw(params, problem.start(params, lanes), KEY, lanes))
+        return [draw(one)[0].critic.network["Dense_0"]["kernel"] for one in price]
+
+    (alone,), costly = features(None, [None]), features(lambda obs, action, after: obs == 1, [0.0, 10.0])
+    free, priced = (np.linalg.norm(kernel - alone) for kernel in costly)
+    assert free < priced / 10
+
+
+def test_of_two_critics_a_target_takes_the_lesser_reward_and_the_greater_cost():
+    problem = rg.episodes(delayed(rg.spaces.Box(-1, 1, (1,)), lambda a: a[0]))
+    critic, state = rg.replay(problem).credit.critic, action_values.Situation(jnp.zeros((1, 1)), jnp.zeros(1))
+    pair = zip(critic.init(KEY, jnp.zeros(1), 2), ([1.0, 3.0], [2.0, 4.0]), strict=True)
+    weights = [own._replace(head=own.head.at[-1, 0, 0].set(jnp.array(values))) for own, values in pair]
+    policy = problem.policy(problem.init(KEY), jnp.zeros(1))
+    assert critic.of_policy(weights, state, policy, jnp.zeros((1, 1))).tolist() == [[1, 4]]
 
 
 class Features(nn.Module):
