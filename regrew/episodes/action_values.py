@@ -70,7 +70,7 @@ class OfAmounts(ActionValues):
     """For continuous actions, which the network takes. The policy climbs its derivative.
 
     A climber seeks out a critic's errors. So there are two critics, and their targets take the lesser reward and
-    the greater costs. The policy climbs their mean, since the worse would keep it from all that it has not tried.
+    the mean costs. The policy climbs their mean, since the worse would keep it from all that it has not tried.
     """
 
     def init(self, key: Key, observation: Tree, channels: int) -> list[Weights]:
@@ -86,8 +86,9 @@ class OfAmounts(ActionValues):
         return jnp.stack([self._terms(own, state, standard)[:, 0] for own in weights]), None
 
     def of_policy(self, weights: list[Weights], state: Situation, distribution: Any, noise: Array) -> Array:
-        first, second = self._of_sample(weights, state, distribution, noise)
-        return jnp.maximum(first, second).at[:, 0].set(jnp.minimum(first, second)[:, 0])
+        """The greater costs too would add to the gloom, until ending an episode seemed better than any step."""
+        values = self._of_sample(weights, state, distribution, noise)
+        return values.mean(0).at[:, 0].set(values.min(0)[:, 0])
 
     def climbed(self, weights: list[Weights], state: Situation, distribution: Any, noise: Array, bonus: Array) -> Array:
         """Returns the policy's values, with a `bonus` for its spread."""

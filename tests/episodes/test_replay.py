@@ -110,13 +110,13 @@ def test_a_cost_shapes_the_critics_features_only_as_far_as_it_is_priced():
     assert free < priced / 10
 
 
-def test_of_two_critics_a_target_takes_the_lesser_reward_and_the_greater_cost():
+def test_of_two_critics_a_target_takes_the_lesser_reward_and_the_mean_cost():
     problem = rg.episodes(delayed(rg.spaces.Box(-1, 1, (1,)), lambda a: a[0]))
     critic, state = rg.replay(problem).credit.critic, action_values.Situation(jnp.zeros((1, 1)), jnp.zeros(1))
     pair = zip(critic.init(KEY, jnp.zeros(1), 2), ([1.0, 3.0], [2.0, 4.0]), strict=True)
     weights = [own._replace(head=own.head.at[-1, 0, 0].set(jnp.array(values))) for own, values in pair]
     policy = problem.policy(problem.init(KEY), jnp.zeros(1))
-    assert critic.of_policy(weights, state, policy, jnp.zeros((1, 1))).tolist() == [[1, 4]]
+    assert critic.of_policy(weights, state, policy, jnp.zeros((1, 1))).tolist() == [[1, 3.5]]
 
 
 class Features(nn.Module):
