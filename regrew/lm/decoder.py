@@ -79,7 +79,7 @@ class Decoder(TunableModel):
 
     def learning_rate(self, lora: int | None) -> float:
         """Adam moves every entry by about its rate, so an output moves by that times the width."""
-        return (0.02 if lora is None else 0.6 * math.sqrt(8 / lora)) / self.weights[EMBEDDING].shape[1]
+        return (0.007 if lora is None else 0.6 * math.sqrt(8 / lora)) / self.weights[EMBEDDING].shape[1]
 
     def prepared(self, lora: int | None) -> Self:
         """A small difference would be lost if its sum with the weight were rounded to bfloat16."""
