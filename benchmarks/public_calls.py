@@ -4,6 +4,8 @@
 """
 
 import functools
+import pathlib
+import sys
 import tempfile
 
 import flax.linen as nn
@@ -14,6 +16,9 @@ import optax
 
 import regrew as rg
 from regrew import constraints, distributions, fex, performative, prox, qreps
+
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
+import tiny_models
 
 KEY, L1, STEPS = jax.random.key(0), prox.l1(0.1), 20
 GAUSSIAN = rg.Problem(
@@ -63,6 +68,8 @@ def methods(_):
         "dual_averaging": trained(plain, rg.dual_averaging(L1, 1e-4)),
         "auto, reuse, paced": trained(rg.auto(GAUSSIAN, L1, batch_size=64)),
         "constraints.lagrangian": trained(constraints.lagrangian(GAUSSIAN, 0.0, 64), step),
+        "constraints.cvar": trained(rg.auto(GAUSSIAN, limit=constraints.cvar(1.0, 0.1), batch_size=64)),
+        "constraints.chance": trained(rg.auto(GAUSSIAN, limit=constraints.chance(1.0, 0.1), batch_size=64)),
     }
 
 
@@ -75,12 +82,38 @@ def episodes(size):
         return params._replace(weights=params.weights | {"bias": x[:2] / 10})
 
     kinds = {"episodes": problem, "with_critic": rg.with_critic(problem), "segments": rg.segments(problem, 16)}
+    kinds["replay"] = rg.replay(problem, 16, updates=2, memory=2**23)
+    stages = [rg.reuse(kinds[name], lanes, optax.sgd(1e-4)) for name in ("segments", "episodes")]
     return {
         name: trained(rg.score_function(kind, lanes), optax.sgd(1e-4), start=start) for name, kind in kinds.items()
     } | {
+        "staged": trained(rg.staged(*stages, after=160 * lanes), start=start),
         "episodes.policy": lambda x: problem.policy(params, x.reshape(-1, 4)).mode(),
         "qreps.sampled": trained(qreps.sampled(problem, batch_size=lanes, inner_steps=5), start=start),
     }
+
+
+def searches(size):
+    """The size is 600 times the number of variables, or 120 times with no model."""
+
+    def searched(variables, **options):
+        box = rg.black_box(lambda x: -distance(x), np.zeros(variables))
+        method = rg.evolution(box, **options)
+        return lambda x: trained(method)(box.init(jax.random.fold_in(KEY, (x[0] > 0).astype(int))))
+
+    return {
+        "black_box, evolution": searched(max(size // 600, 2)),
+        "evolution, no model": searched(max(size // 120, 2), model=False, growth=1),
+    }
+
+
+def language(size):
+    """The size is the vocabulary of a tiny model."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = rg.lm.load(tiny_models.write(pathlib.Path(folder), tiny_models.config(size=size)))
+    problem = rg.lm.problem(model, ["ab", "ba"], tiny_models.count_a, length=8, kl=0.1)
+    params = problem.init(KEY)
+    return {"lm.problem": trained(rg.auto(problem), start=lambda x: optax.tree.scale(1 + x[0] / 100, params))}
 
 
 def sampling(_):
@@ -90,6 +123,7 @@ def sampling(_):
     names = "Categorical", "Bits", "Normal", "SquashedNormal"
     return {name: scored(getattr(distributions, name)) for name in names} | {
         "ClippedNormal": scored(lambda x: distributions.ClippedNormal(x, 0.0, -1, 1)),
+        "RoundedNormal": scored(lambda x: distributions.RoundedNormal(x, 0.0, -3, 3)),
         "Sequences": scored(lambda x: distributions.Sequences(lambda tokens: jnp.outer(tokens, x), [1], 4)),
     }
 
@@ -98,6 +132,7 @@ def regularizers(_):
     maps = {
         "l1": L1,
         "simplex": prox.simplex(),
+        "sparsity": prox.sparsity(zeros=0.9),
         "conjugate": prox.conjugate(L1),
         "moreau_envelope": prox.moreau_envelope(L1, 0.1),
         "custom": prox.custom(jnp.square, lambda x, step: x / (1 + 2 * step)),
@@ -198,12 +233,25 @@ def eager_only(size):
 
         rg.plot.curves(run, ax=Figure().subplots())
 
+    def studied(_):
+        study = rg.Study(rg.black_box(None, np.zeros(size // 600 or 2)), KEY, batch_size=8)
+        for _ in range(STEPS):
+            study.tell(-((study.ask() - 1) ** 2).sum(1))
+
+    def exported(_):
+        with tempfile.TemporaryDirectory() as folder:
+            rg.export(wide, wide.init(KEY), f"{folder}/policy.onnx")
+
+    wide = rg.episodes("Pendulum-v1", nn.Sequential([nn.Dense(size), nn.relu, nn.Dense(1)]))
     return {
         "check": lambda x: rg.check(GAUSSIAN, x, KEY, 100),
         "compare": lambda x: rg.compare({"plain": plain}, x, KEY, 10)["variance"],
         "sweep": lambda x: rg.sweep(method, x, KEY, STEPS, seeds=4, progress=False).runs.params,
         "save, load": stored,
         "plot.curves": drawn,
+        "Study": studied,
+        "export": exported,
+        "performative.fit_shift": lambda _: performative.fit_shift(jnp.dot, [0.0, 1.0, 2.0], list(rows.T)),
         "mdp.random": lambda _: rg.mdp.random(KEY, size, 4),
         "mdp.chain, river_swim, grid_world": lambda _: (
             rg.mdp.chain(size),
@@ -214,4 +262,5 @@ def eager_only(size):
     }
 
 
-GROUPS = problems, methods, episodes, sampling, regularizers, programs, tables, shifts, formulas, eager_only
+GROUPS = problems, methods, episodes, searches, language, sampling, regularizers, programs, tables, shifts, formulas
+GROUPS += (eager_only,)

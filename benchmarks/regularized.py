@@ -73,7 +73,7 @@ def steps_to(level, results):
 
 def slowdown():
     """Steps to 90% of the way from the first return to the last one that `auto` has with no regularizer or limit."""
-    tasks = {"Pendulum-v1": (1.5, 60_000), "Hopper-v5": (0.1, None), "Breakout-MinAtar": (1e-4, None)}
+    tasks = {"Pendulum-v1": (1.5, 60_000), "Hopper-v5": (1.0, None), "Breakout-MinAtar": (1e-4, None)}
     for task, (strength, steps) in list(tasks.items())[: 1 if ARGUMENTS.smoke else None]:
         plain, costly = rg.episodes(task), rg.episodes(task, cost=lambda obs, action, after: jnp.abs(action).mean())
         free = measured(task, plain, rg.auto(plain), steps=steps)
