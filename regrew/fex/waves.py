@@ -1,6 +1,7 @@
 """Where a sine should start. A fit only finds a frequency from within a fraction of a turn of it."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -63,7 +64,7 @@ def _peak(z: np.ndarray, values: np.ndarray, turns: int) -> tuple[float, np.ndar
     bins = 2 ** int(np.ceil(np.log2(max(turns, 2) * (8 if axes == 1 else 2.5))))
     shape = (bins * (4 if axes == 1 else 2),) * axes  # the padding puts several frequencies in each turn
     cells = np.ravel_multi_index(tuple(np.rint((z - low) / span * bins).astype(int).T), shape)
-    spectrum = np.abs(np.fft.rfftn(np.bincount(cells, values, np.prod(shape)).reshape(shape)))
+    spectrum = np.abs(np.fft.rfftn(np.bincount(cells, values, math.prod(shape)).reshape(shape)))
     grids = [np.fft.fftfreq(shape[0])] * (axes - 1) + [np.fft.rfftfreq(shape[0])]
     cycles = np.stack(np.meshgrid(*grids, indexing="ij"), -1) * bins
     most = np.abs(cycles).max(-1)
