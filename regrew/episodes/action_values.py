@@ -86,7 +86,7 @@ class OfAmounts(ActionValues):
         return jnp.stack([self._terms(own, state, standard)[:, 0] for own in weights]), None
 
     def of_policy(self, weights: list[Weights], state: Situation, distribution: Any, noise: Array) -> Array:
-        """The greater costs too would add to the gloom, until ending an episode seemed better than any step."""
+        """Costs are averaged: overstating them too can make ending an episode seem better than any step."""
         values = self._of_sample(weights, state, distribution, noise)
         return values.mean(0).at[:, 0].set(values.min(0)[:, 0])
 
