@@ -218,6 +218,11 @@ def overhead():
         ),
     }
     key, steps = jax.random.key(0), harness.sized(smoke=2, cpu=50)
+
+    def trained(method):
+        """Jitted, so that tracing is no part of a step's time."""
+        return jax.jit(lambda params, key: rg.train(method, params, key, steps).params)
+
     for (name, (make, cost, limit, batch)), estimator in itertools.product(cases.items(), [rg.score_function, rg.page]):
         free, costly = make(None), make(cost)
         params = free.init(key) if hasattr(free, "init") else jnp.zeros(100)
@@ -228,7 +233,7 @@ def overhead():
             optax.chain(each, optax.sgd(1e-9))
             for each in (lagrangian(costly, limit, batch, estimator=estimator), estimator(free, batch))
         ]
-        calls = [functools.partial(rg.train, method, params, key, steps, progress=False) for method in methods]
+        calls = [functools.partial(trained(method), params, key) for method in methods]
         yield harness.row(f"{steps} steps of {name}", "no constraint", *harness.side_by_side(*calls))
 
 

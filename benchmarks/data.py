@@ -38,8 +38,10 @@ def by_hand(loss, params, steps):
 
 
 def against(work, peer, method, params, steps, theirs):
-    costs = harness.side_by_side(lambda: rg.train(method, params, KEY, steps, progress=False).params, theirs)
-    return harness.row(work, peer, *costs, **{"µs a step": costs[0].warm / steps * 1e6})
+    ours, theirs, details = harness.beside_train(
+        lambda steps: rg.train(method, params, KEY, steps, progress=False).params, steps, theirs
+    )
+    return harness.row(work, peer, ours, theirs, **details, **{"µs a step": ours.warm / steps * 1e6})
 
 
 def with_adam(problem, batch_size):

@@ -77,6 +77,16 @@ def side_by_side(*calls, budget=1.0):
     return [Cost(warm, max(first - warm, 0.0)) for warm, first in zip(warms, firsts, strict=True)]
 
 
+def beside_train(train, steps, peer, budget=1.0):
+    """Returns the Costs of the steps of `train(steps)` and of `peer()`, and details for `row`.
+
+    Each eager call of `train` traces its step. That time, which a call for no steps takes too, is reported apart.
+    """
+    ours, tracing, theirs = side_by_side(lambda: train(steps), lambda: train(0), peer, budget=budget)
+    details = {"tracing": tracing.warm, "ratio with it": theirs.warm / ours.warm}
+    return dataclasses.replace(ours, warm=max(ours.warm - tracing.warm, 0.0)), theirs, details
+
+
 def working_memory(function, *args):
     """Returns the bytes of temporary buffers in the compiled function."""
     return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes

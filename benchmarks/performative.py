@@ -64,14 +64,18 @@ def retrain(rows, sensitivity):
 def one_size(size):
     x, y = data(size)
     (stable, rounds), method = rounds_needed(x, y, 1.0), retrain((x, y), 1.0)
-    ours = lambda: rg.train(method, np.zeros(FEATURES), KEY, rounds).params  # noqa: E731
-    return against_scikit_learn(
-        f"{size} rows, {rounds} rounds", ours, functools.partial(refitted, x, y, 1.0, rounds), stable
-    )
+    theirs = functools.partial(refitted, x, y, 1.0, rounds)
+
+    def eager():
+        return rg.train(method, np.zeros(FEATURES), KEY, rounds).params
+
+    for name, ours in {"under jit": jax.jit(eager), "eagerly": eager}.items():
+        yield against_scikit_learn(f"{size} rows, {rounds} rounds, {name}", ours, theirs, stable)
 
 
 def retraining():
-    yield from map(one_size, harness.sized(smoke=[200], cpu=[1000, 100_000]))
+    for size in harness.sized(smoke=[200], cpu=[1000, 100_000]):
+        yield from one_size(size)
     (x, y), grid = data(1000), np.linspace(0.01, 1, harness.sized(smoke=3, cpu=100))
     stable, rounds = zip(*(rounds_needed(x, y, sensitivity) for sensitivity in grid), strict=True)
 
@@ -111,11 +115,11 @@ def stochastic():
             method = getattr(rg.performative, name)(
                 problem((x, y), 1.0), learning_rate=0.01, batch_size=batch_size, **options
             )
-            ours = functools.partial(rg.train, method, np.zeros(FEATURES), KEY, steps, progress=False)
-            costs = harness.side_by_side(ours, functools.partial(in_numpy, name, x, y, batch_size, steps), budget=0.3)
-            yield harness.row(
-                f"{name}, batch {batch_size}", "NumPy", *costs, **{"µs a step": costs[0].warm / steps * 1e6}
-            )
+            train = functools.partial(rg.train, method, np.zeros(FEATURES), KEY, progress=False)
+            peer = functools.partial(in_numpy, name, x, y, batch_size, steps)
+            ours, theirs, details = harness.beside_train(train, steps, peer, budget=0.5)
+            details["µs a step"] = ours.warm / steps * 1e6
+            yield harness.row(f"{name}, batch {batch_size}", "NumPy", ours, theirs, **details)
 
 
 if __name__ == "__main__":

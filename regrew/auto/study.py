@@ -16,15 +16,18 @@ from regrew.problems.host import host
 from regrew.prox import Regularizer
 from regrew.storage.folder import RUN, Folder
 from regrew.storage.saves import CheckpointError, Path
+from regrew.training.budget import Budget
+from regrew.training.loop import Recipe
 from regrew.training.run import Run
-from regrew.training.train import train
+from regrew.training.trainer import Trainer
 
 
 class Study:
     """Runs `rg.evolution` on a black box one step at a time: `ask` for points, score them anywhere, and `tell`.
 
-    Each `tell` is one step of `rg.train`, so the points are those of an ordinary run with the same key. A study that
-    is made again with the same arguments, in any process, goes on from its checkpoint and asks for the same points.
+    Each `tell` is one step of `rg.train`, so the points are those of an ordinary run with the same key. Like a run, it
+    reads the problem once, when it starts. A study that is made again with the same arguments, in any process, goes
+    on from its checkpoint and asks for the same points.
 
     Args:
         problem: An `rg.black_box`. Its score is not called, and may be None.
@@ -60,8 +63,8 @@ class Study:
         cost = host(lambda _: told["costs"]) if self._needs_costs else problem.cost
         listening = problem.replace(score=host(lambda _: told["scores"]), cost=cost)
         self._variables, self._size = problem.variables, checks.count("batch_size", batch_size)
-        self._method = evolution(listening, regularizer, limit=limit, batch_size=self._size)
-        self._start, self._key = problem.init(key), key
+        method = evolution(listening, regularizer, limit=limit, batch_size=self._size)
+        self._trainer, self._start = Trainer(Recipe(method), checks.key(key)), problem.init(key)
         self._folder = None if checkpoint is None else Folder(checkpoint).path
         self.run: Run = self._resumed(self._saved_steps())
 
@@ -83,7 +86,7 @@ class Study:
             if len(values) != self._size:
                 raise ValueError(f"{name} must have one number for each of {self._size} points; got {len(values)}")
         if self._folder is None:
-            self.run = train(self._method, self.run, self._key, 1, progress=False)
+            self.run = self._trainer.run(self.run, Budget.of(1))
         elif self._saved_steps() != self.run.steps:
             raise CheckpointError(f"another study has written to {self._folder} since; make this one again, and ask")
         else:
@@ -93,4 +96,4 @@ class Study:
         return 0 if self._folder is None else max(Folder(self._folder).saves(RUN), default=0)
 
     def _resumed(self, steps: int) -> Run:
-        return train(self._method, self._start, self._key, steps, checkpoint=self._folder, progress=False)
+        return self._trainer.run(self._start, Budget.of(steps), self._folder)

@@ -37,6 +37,11 @@ def catching() -> Iterator[list[BaseException]]:
         del _open[number]
 
 
+def ticket() -> int:
+    """Returns the number by which the callbacks that are traced now will find their `catching`."""
+    return int(np.asarray(_ticket.get()))
+
+
 def is_ticket(array: Any) -> bool:
     return array.shape == () and array.dtype == np.int16
 

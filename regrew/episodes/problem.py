@@ -224,8 +224,9 @@ class Episodes(base.BaseProblem):
     def draw(self, params: Params, memory: Tree, key: Key, lanes: Lanes) -> tuple[Batch, Tree, Report]:
         if not self.traits.risk:
             return self.credit.draw(self, params, memory, key, lanes)
-        batch, own, report = self.credit.draw(self, params, memory[0], key, lanes)
-        anchors, earlier = risk.anchors(self._measures, batch.returns[:, None], memory[1], lanes)
+        own, earlier = memory
+        batch, own, report = self.credit.draw(self, params, own, key, lanes)
+        anchors, earlier = risk.anchors(self._measures, batch.returns[:, None], earlier, lanes)
         values = risk.applied(self._measures, batch.returns[:, None], anchors)[:, 0]
         shown = risk.metrics(self._measures, lanes.mean(values), report.metrics.get("cost"))
         return self._credited_whole(batch, values), (own, earlier), report.with_metrics(**shown)

@@ -44,8 +44,14 @@ class CriticState(NamedTuple):
     optimizer: Tree
 
 
+class Lane(NamedTuple):
+    cursor: Tree
+    totals: Tree  # of its episode so far
+    stored: Scratch  # its ring of steps
+
+
 class Memory(NamedTuple):
-    lanes: base.PerLane  # each lane's cursor, its episode's totals so far, and its stored steps
+    lanes: base.PerLane  # of a `Lane`
     tally: tallies.Tally
     critic: CriticState
     observations: Tree  # the statistics that standardize what the critic sees
@@ -107,7 +113,7 @@ class Replay(Returns):
         channels = row.rewards.shape[-1]
         weights = ravel_pytree(self._first_critic(problem, channels))[0]
         critic = CriticState(weights, weights.copy(), optax.scale_by_adam().init(weights))
-        own = base.PerLane((cursor, so_far, Scratch(buffer.empty(row, segments * self.length))))
+        own = base.PerLane(Lane(cursor, so_far, Scratch(buffer.empty(row, segments * self.length))))
         offset, size = offsets.Offset(jnp.zeros(channels)), jnp.zeros(channels)
         log_weight = exploration.first_log_weight()
         return Memory(
@@ -190,7 +196,7 @@ class Replay(Returns):
         ring = Scratch(buffer.written(ring.held, self._rows(problem, steps, rewards), memory.segments))
         changes = {"tally": tally, "observations": observations, "offset": offset, "size": size}
         changes["informed"] = memory.informed + (size[0] > 0) * float(lanes.size * self.length)
-        own = base.PerLane((cursor, totals, ring))
+        own = base.PerLane(Lane(cursor, totals, ring))
         return memory._replace(lanes=own, segments=memory.segments + 1, **changes), report
 
     def _fitted(
@@ -203,7 +209,7 @@ class Replay(Returns):
         lanes: Lanes,
     ) -> tuple[CriticState, Visits]:
         """Takes the critic's steps toward the policy's values, and returns the states that it drew."""
-        ring, critic, reach = memory.lanes.rows[2].held, self.critic, min(_REACH, self.length - 1)
+        ring, critic, reach = memory.lanes.rows.stored.held, self.critic, min(_REACH, self.length - 1)
         usual = _IMAGE_MINIBATCH if problem.runner.policy.critic_view.has_images else _MINIBATCH
         count = -(-(self.minibatch or usual * max(lanes.size * self.length, _MINIBATCH) // _MINIBATCH) // lanes.size)
         position_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(lanes.keys(key))

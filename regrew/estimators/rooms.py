@@ -31,10 +31,10 @@ def in_rooms[**P](factory: _Factory[P], *, estimates: bool = True) -> _Factory[P
 
         def advance(updates: Tree, state: Tree, params: Params, key: Key) -> tuple[Tree, Tree]:
             def attempt(method: Any, *larger: Any) -> tuple[Tree, Tree]:
-                result = method.update(updates, state, params, key=key, notes=chain.Notes())
+                result = _, after = method.update(updates, state, params, key=key, notes=chain.Notes())
                 if not larger:
                     return result
-                failed = jnp.asarray(reports.merged(result[1]).status) == Status.NOT_FINITE
+                failed = jnp.asarray(reports.merged(after).status) == Status.NOT_FINITE
                 return branch(any_across_vmap(failed), lambda: select(failed, attempt(*larger), result), lambda: result)
 
             return attempt(*methods)

@@ -24,7 +24,7 @@ class Budget:
     began: float
 
     @staticmethod
-    def of(steps: Any, env_steps: Any, seconds: Any) -> Budget:
+    def of(steps: Any, env_steps: Any = None, seconds: Any = None) -> Budget:
         if steps is None and env_steps is None and seconds is None:
             raise TypeError("train needs a budget: steps, env_steps= or seconds=")
         if isinstance(env_steps, float | np.floating) and float(env_steps).is_integer():  # such as 1e6

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,34 +24,39 @@ from regrew.training.checkpoint import Checkpoint
 from regrew.training.run import Position, Run, TrainingError
 
 
+class CompiledStage(NamedTuple):
+    """`step(position, key) -> (position, row)` for one stage of a method, and the `program` that repeats it."""
+
+    program: programs.Executable
+    step: Closure
+
+
+def compiled_stage(step: Closure, owner: object) -> CompiledStage:
+    """A large position is donated, so that it is updated in place and held once. `owner` is for `programs.program`."""
+    # Another rate then compiles nothing. A large step needs its numbers folded, or XLA keeps more copies.
+    folded = bytes_of(replaced(Scratch, lambda _: None, step.trace.shapes[0])) > loop.LARGE_BYTES
+    cpu = programs.IN_PLACE if folded else programs.options_for(step, once=False)
+    cpu, donated = (cpu or programs.IN_PLACE, (1,)) if loop.is_large(step) else (cpu, ())
+    step = frozen(step if folded else step.with_floats_as_constants())
+    return CompiledStage(programs.program(loop.chunk, step, owner, cpu, donate_argnums=donated), step)
+
+
 class Driver:
-    """Runs a traced step. A large position is donated, so that it is updated in place and held once.
+    """Runs a compiled step.
 
     Args:
-        steps: `(position, key) -> (position, row)`, for each stage of the method.
+        stages: One for each stage of the method.
         key: The run's key.
         begin: Makes the first position, in arrays that are the loop's own.
-        owner: See `programs.program`.
         goal: The count of environment steps at which to end, or None.
     """
 
     def __init__(
-        self, steps: list[Closure], key: Key, begin: Callable[[], Position], owner: object, goal: Count | None
+        self, stages: list[CompiledStage], key: Key, begin: Callable[[], Position], goal: Count | None
     ) -> None:
-        self.key, self.begin, self.goal, step = key, begin, goal, steps[0]
+        self.stages, self.key, self.begin, self.goal, step = stages, key, begin, goal, stages[0].step
         self.donates, self.capacity = loop.is_large(step), loop.capacity(step)
-        self.calls_host = step.trace.calls_host
-        folded = bytes_of(replaced(Scratch, lambda _: None, step.trace.shapes[0])) > loop.LARGE_BYTES
-
-        def compiled(step: Closure) -> tuple[programs.Executable, Closure]:
-            # Another rate then compiles nothing. A large step needs its numbers folded, or XLA keeps more copies.
-            cpu = programs.IN_PLACE if folded else programs.options_for(step, once=False)
-            cpu, donated = (cpu or programs.IN_PLACE, (1,)) if self.donates else (cpu, ())
-            step = frozen(step if folded else step.with_floats_as_constants())
-            return programs.program(loop.chunk, step, owner, cpu, donate_argnums=donated), step
-
-        self.stages = list(map(compiled, steps))
-        self.row_bytes = bytes_of(step.trace.shapes[1])
+        self.calls_host, self.row_bytes = step.trace.calls_host, loop.row_bytes(step)
 
     def advance(self, position: Position, steps: int) -> tuple[Position, Metrics]:
         """Takes up to `steps` steps, and returns the rows of the good ones."""
@@ -112,7 +118,7 @@ class Driver:
                 errors.append(error)
         return _ended(position, rows, errors[0] if errors else None)
 
-    def _stage(self, position: Position) -> tuple[programs.Executable, Closure]:
+    def _stage(self, position: Position) -> CompiledStage:
         return self.stages[int(loop.stage_of(position)) % len(self.stages)]
 
     def _spent(self, position: Position, rows: Metrics, budget: Budget) -> bool:

@@ -36,10 +36,10 @@ class Recipe:
     """What happens at each step."""
 
     method: Method
-    until: Callable[[Metrics], Any] | None
-    monitor: Callable[[Params, Key], Metrics] | None
-    every: int
-    output: str
+    until: Callable[[Metrics], Any] | None = None
+    monitor: Callable[[Params, Key], Metrics] | None = None
+    every: int = 1
+    output: str = "last"
 
     def advance(self, position: Position, key: Key) -> tuple[Position, Report]:
         """Takes a step, whatever comes of it. The position's status says whether it may be kept."""
@@ -131,9 +131,15 @@ def stage_of(position: Position) -> Any:
     return stages[0].second if len(stages) == 1 else False
 
 
+def row_bytes(step: Closure) -> int:
+    """Returns the bytes that a step adds to the history."""
+    _, row = step.trace.shapes
+    return bytes_of(row)
+
+
 def capacity(step: Closure) -> int:
     """Returns the most steps of one chunk."""
-    return max(1, _CHUNK_BYTES // max(bytes_of(step.trace.shapes[1]), 32))
+    return max(1, _CHUNK_BYTES // max(row_bytes(step), 32))
 
 
 def is_large(step: Closure) -> bool:
