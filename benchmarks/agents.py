@@ -164,7 +164,7 @@ def sweep():
     agent = ppo.at_rate(agent, rate)
     mapped = jax.jit(jax.vmap(lambda key: rg.train(method, problem.init(key), key, steps).params))
     peer = jax.jit(jax.vmap(lambda key: ppo.trained(agent, agent.init_state(key), iterations).actor_ts.params))
-    for agents in harness.sized(smoke=[2], cpu=[1, 64], accelerator=[1, 64, 512]):
+    for agents in harness.sized(smoke=[2], cpu=[1, 64], accelerator=[512]):
         keys = jax.random.split(key, agents)
         calls = {"vmap of train": functools.partial(mapped, keys)}
         if agents >= 64:

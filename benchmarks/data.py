@@ -156,7 +156,8 @@ def digits(steps):
 
 def steps():
     many = harness.sized(smoke=10, cpu=2000)
-    yield from (fine_tune(many // 10, False), fine_tune(many // 10, True), max_cut(many), logistic(many), digits(many))
+    yield from (fine_tune(many, False), fine_tune(many, True), max_cut(many))
+    yield from (logistic(20 * many), digits(5 * many))
     yield max_cut(many // 2, lambda sides: sides.sum(1, dtype=np.float32))
 
 

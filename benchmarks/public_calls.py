@@ -9,6 +9,7 @@ import sys
 import tempfile
 
 import flax.linen as nn
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,11 +108,14 @@ def searches(size):
     }
 
 
-def language(size):
-    """The size is the vocabulary of a tiny model."""
+def tiny_language_problem(vocabulary):
     with tempfile.TemporaryDirectory() as folder:
-        model = rg.lm.load(tiny_models.write(pathlib.Path(folder), tiny_models.config(size=size)))
-    problem = rg.lm.problem(model, ["ab", "ba"], tiny_models.count_a, length=8, kl=0.1)
+        model = rg.lm.load(tiny_models.write(pathlib.Path(folder), tiny_models.config(size=vocabulary)))
+    return rg.lm.problem(model, ["ab", "ba"], tiny_models.count_a, length=8, kl=0.1)
+
+
+def language(size):
+    problem = tiny_language_problem(size)
     params = problem.init(KEY)
     return {"lm.problem": trained(rg.auto(problem), start=lambda x: optax.tree.scale(1 + x[0] / 100, params))}
 
@@ -242,6 +246,23 @@ def eager_only(size):
         with tempfile.TemporaryDirectory() as folder:
             rg.export(wide, wide.init(KEY), f"{folder}/policy.onnx")
 
+    def language_exported(_):
+        with tempfile.TemporaryDirectory() as folder:
+            language.export(adapters, folder)
+
+    def rendered(_):
+        return rg.render(counting, counting.init(KEY), KEY, steps=size).frames
+
+    kept = tempfile.TemporaryDirectory()
+    rg.train(method, np.zeros(2), KEY, size, checkpoint=kept.name, progress=False)
+    language = tiny_language_problem(size)
+    adapters, lake = language.init(KEY), gymnasium.make("FrozenLake-v1", desc=["S" + "F" * (size - 2) + "G"])
+    black = np.zeros((64, 64, 3), np.uint8)
+    counting = rg.episodes(
+        rg.Env(
+            lambda key: (0, 0), lambda t, *_: (t + 1, t, 1, False), rg.spaces.Discrete(2), size, render=lambda _: black
+        )
+    )
     wide = rg.episodes("Pendulum-v1", nn.Sequential([nn.Dense(size), nn.relu, nn.Dense(1)]))
     return {
         "check": lambda x: rg.check(GAUSSIAN, x, KEY, 100),
@@ -251,6 +272,10 @@ def eager_only(size):
         "plot.curves": drawn,
         "Study": studied,
         "export": exported,
+        "lm: export": language_exported,
+        "load_run": lambda _: rg.load_run(kept.name),
+        "render": rendered,
+        "mdp.from_gymnasium": lambda _: rg.mdp.from_gymnasium(lake, 0.99),
         "performative.fit_shift": lambda _: performative.fit_shift(jnp.dot, [0.0, 1.0, 2.0], list(rows.T)),
         "mdp.random": lambda _: rg.mdp.random(KEY, size, 4),
         "mdp.chain, river_swim, grid_world": lambda _: (

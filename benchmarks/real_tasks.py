@@ -55,8 +55,12 @@ TASKS = {
     "lost-sales-19": Task(lambda: operations.lost_sales(19), 2_000_000, 5000, steady_cost),
     "hedge": Task(operations.hedge, 2_000_000, 10_000, lambda rewards: np.sqrt(-rewards.sum(1).mean())),
     "offset": Task(operations.offset, 2_000_000, 1000, lambda rewards: (rewards - 1e4).mean()),
-    # No setting was chosen on these three.
+    # No setting was chosen on these.
     "Pusher-v5": Task(lambda: "Pusher-v5", 200_000, 64),
+    **{
+        name: Task(lambda name=name: name, 200_000, 16)
+        for name in ("Ant-v5", "Swimmer-v5", "InvertedDoublePendulum-v5")
+    },
     "SpaceInvaders-MinAtar": Task(lambda: "SpaceInvaders-MinAtar", 500_000, 64),
     "maintenance": Task(operations.maintenance, 2_000_000, 10_000),
 }

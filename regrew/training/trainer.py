@@ -15,7 +15,7 @@ from regrew.core.arrays import digest, frozen, named_shapes
 from regrew.core.closures import Closure, hoist
 from regrew.core.params import as_params
 from regrew.core.reports import Status
-from regrew.core.types import Array, Key, Method, Metrics, Params, Tree
+from regrew.core.types import Array, Key, Metrics, Params, Tree
 from regrew.storage.saves import CheckpointError, Path
 from regrew.training import history, loading, loop
 from regrew.training import progress as bars
@@ -42,6 +42,7 @@ class Trainer:
     def __init__(self, recipe: loop.Recipe, key: Key) -> None:
         self.recipe, self.key = recipe, key
         self._by_ticket: dict[int, _Traced] = {}  # a trace holds the ticket of `host.catching`
+        self._state_shapes: Tree = None
 
     def run(
         self,
@@ -52,7 +53,7 @@ class Trainer:
         callback: Callable[[int, Metrics], None] | None = None,
     ) -> Run:
         """Takes the arguments of `train`."""
-        origin = _origin(self.recipe.method, params)
+        origin = self._origin(params)
         begin, earlier = functools.partial(_first_position, self.recipe, origin), origin.history
         start = begin()
 
@@ -83,6 +84,28 @@ class Trainer:
             meter = bars.Meter(progress, budget, driver.goal, int(start.steps) - first, start.state)
             stack.enter_context(meter.bar)
             return driver.run(start, earlier, meter, budget, first + steps, folder, callback, errors)
+
+    def _origin(self, run: Params | Run) -> Run:
+        """Returns the run to go on with. Its state is None where the method is to make a fresh one."""
+        if not isinstance(run, Run):
+            return Run(None, None, 0, Status.OK, {}, as_params(run), {})
+        if np.ndim(run.steps):
+            raise ValueError("this is a sweep's stack of runs; pick one with jax.tree.map(lambda leaf: leaf[i], runs)")
+        if self._state_shapes is None:
+            init = meshes.keeping_shardings(self.recipe.method.init, (run.iterate,))
+            self._state_shapes = hoist(init, run.iterate).trace.shapes
+        shapes = self._state_shapes
+        if isinstance(run.state, StoredState):
+            try:
+                arrays = {f"state/{name}": array for name, array in run.state.arrays.items()}
+                return dataclasses.replace(run, state=loading.state_of(shapes, arrays))
+            except CheckpointError:
+                return dataclasses.replace(run, state=None, iterate=run.params)
+        if named_shapes(shapes) != named_shapes(run.state):
+            if run.state is None:
+                raise ValueError("this run has no state; pass run.params to start anew, or sweep with keep_state=True")
+            raise ValueError("this run's state belongs to another method; pass run.params to start a new run there")
+        return run
 
     def _scanned(self, step: Closure, start: Position, earlier: Metrics, budget: Budget, progress: bool | None) -> Run:
         """The run inside `jit`, `vmap` or `grad`."""
@@ -129,26 +152,6 @@ class Trainer:
         if self.recipe.until is None and budget.env_steps is None and budget.seconds is None:
             devices.require_memory(f"a history of {steps:,} steps", 2 * steps * row_bytes, "fewer steps")
         return steps
-
-
-def _origin(method: Method, run: Params | Run) -> Run:
-    """Returns the run to go on with. Its state is None where the method is to make a fresh one."""
-    if not isinstance(run, Run):
-        return Run(None, None, 0, Status.OK, {}, as_params(run), {})
-    if np.ndim(run.steps):
-        raise ValueError("this is a sweep's stack of runs; pick one with jax.tree.map(lambda leaf: leaf[i], runs)")
-    shapes = hoist(meshes.keeping_shardings(method.init, (run.iterate,)), run.iterate).trace.shapes
-    if isinstance(run.state, StoredState):
-        try:
-            arrays = {f"state/{name}": array for name, array in run.state.arrays.items()}
-            return dataclasses.replace(run, state=loading.state_of(shapes, arrays))
-        except CheckpointError:
-            return dataclasses.replace(run, state=None, iterate=run.params)
-    if named_shapes(shapes) != named_shapes(run.state):
-        if run.state is None:
-            raise ValueError("this run has no state; pass run.params to start anew, or sweep with keep_state=True")
-        raise ValueError("this run's state belongs to another method; pass run.params to start a new run there")
-    return run
 
 
 def _first_position(recipe: loop.Recipe, run: Run) -> Position:

@@ -186,3 +186,49 @@ def test_a_study_goes_on_from_its_checkpoint(tmp_path):
     assert problem.point(second.run.params) == max(x for x in (*before, *after) if x <= 1)
     with pytest.raises(rg.CheckpointError, match="another study"):
         first.tell(after, costs=after)
+
+
+@pytest.mark.slow
+def test_a_study_traces_once_and_scores_the_points_of_an_ordinary_run():
+    traces, scored = [], []
+
+    def cost(point):
+        traces.append(point)
+        return point.sum()
+
+    def score(batch):
+        scored.append(batch)
+        return sphere(batch)
+
+    problem = rg.black_box(rg.host(score), np.ones(4), cost=cost)
+    run = rg.train(rg.evolution(problem, limit=1.0, batch_size=6), problem.init(KEY), KEY, 8)
+    study, traced_so_far = rg.Study(problem, KEY, limit=1.0, batch_size=6), []
+    for batch in scored:
+        np.testing.assert_allclose(study.ask(), batch, atol=1e-5)
+        study.tell(sphere(batch))
+        traced_so_far.append(len(traces))
+    assert traced_so_far == traced_so_far[:1] * 8
+    np.testing.assert_allclose(problem.point(study.run.params), problem.point(run.params), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_failure_of_a_studys_cost_is_its_own_even_inside_another_run():
+    def cost(batch):
+        if broken:
+            raise OSError("the meter is off")
+        return batch
+
+    def tell(*_):
+        with pytest.raises(rg.TrainingError) as caught:
+            study.tell(np.arange(4))
+        causes.append(type(caught.value.__cause__))
+
+    broken, causes = True, []
+    study = rg.Study(rg.black_box(None, 0.0, cost=rg.host(cost)), KEY, limit=1.0, batch_size=4)
+    tell()
+    outer = rg.score_function(rg.finite_sum(lambda x, row: x * row, [1.0]), 1)
+    assert rg.train(outer, 0.0, KEY, 1, callback=tell).status == rg.Status.OK
+    assert causes == [OSError, OSError] and study.run.steps == 0
+    broken = False
+    study.tell(np.arange(4))
+    assert study.run.steps == 1
