@@ -1,3 +1,4 @@
+import itertools
 import os
 import pathlib
 
@@ -31,19 +32,14 @@ def room_for_programs():
         jax.clear_caches()
 
 
-# These files walk long lists of cases. CI has time for every second slow one, and `-m thorough` runs the others.
-LONG_LISTS = {
-    "test_combinations.py",
-    "test_every_map.py",
-    "test_gymnax.py",
-    "test_optimizers.py",
-    "test_performative.py",
-    "test_second_order.py",
-}
+# CI has time for every second case of a slow test that has several, and `-m thorough` runs the others.
+IN_FULL = {"test_examples.py", "test_manual.py", "test_no_stale_results.py", "test_stored.py", "test_transformers.py"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    listed = [item for item in items if item.path.name in LONG_LISTS and hasattr(item, "callspec")]
-    for item in [item for item in listed if item.get_closest_marker("slow")][1::2]:
-        item.add_marker("thorough")
+    slow = [item for item in items if item.get_closest_marker("slow") and not item.get_closest_marker("thorough")]
+    for (path, _), group in itertools.groupby(slow, lambda item: (item.path, item.name.partition("[")[0])):
+        if len(cases := list(group)) > 2 and path.name not in IN_FULL:
+            for item in cases[1::2]:
+                item.add_marker("thorough")

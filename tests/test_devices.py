@@ -90,6 +90,7 @@ def stopped(rate, **options):
     return run.params, run.history["reward"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "run",
     [

@@ -36,6 +36,7 @@ def test_stationarity_counts_the_regularizer():
     assert stationarity(-1.0) > 1
 
 
+@pytest.mark.slow
 @given(numbers.map(abs), numbers)
 def test_the_gap_of_a_convex_program_is_its_closed_form(lam, nu):
     found = duality_gap(x=[1, 2], inequality_multipliers=lam, equality_multipliers=nu, **CONVEX)

@@ -33,6 +33,7 @@ def arms(rewards, costs):
     )
 
 
+@pytest.mark.slow
 def test_the_default_settles_whatever_the_scales():
     def run(of_cost, of_reward):
         problem = gaussian(lambda _, x: of_cost * x, scale=of_reward)

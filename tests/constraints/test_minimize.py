@@ -251,6 +251,7 @@ def test_pytrees_of_any_numbers_keep_their_shape():
     assert report.residual < 1e-4
 
 
+@pytest.mark.slow
 def test_float32_stays_float32_under_x64(float64):
     found = minimize(
         lambda x: jnp.sum((x - np.array([1.0, 3.0])) ** 2),

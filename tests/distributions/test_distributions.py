@@ -84,6 +84,7 @@ def test_tanh_far_out():
     assert d.SquashedNormal(0.0).log_density(20.0) == pytest.approx(-162.31, abs=0.01)
 
 
+@pytest.mark.slow
 def test_sequences_end_pad_and_sum_to_one():
     table = jax.random.normal(KEY, (3, 3))
     sequences = d.Sequences(lambda tokens: jnp.cumsum(table[tokens], 0) / 2, [1, 2], 3, end=0, pad=7)

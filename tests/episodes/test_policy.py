@@ -108,6 +108,7 @@ def test_bits_from_nested_integer_and_image_observations():
     assert params.statistics["observations"]["image"]["mean"].tolist() == pytest.approx([127.5] * 2, abs=3)
 
 
+@pytest.mark.slow
 def test_masked_actions_are_never_taken():
     def observation(key):
         return {"action_mask": jnp.arange(3) != jax.random.randint(key, (), 1, 3)}
@@ -118,6 +119,7 @@ def test_masked_actions_are_never_taken():
     assert x.action.mean() > 1.4
 
 
+@pytest.mark.slow
 def test_statistics_follow_the_observations_and_nothing_else():
     problem = rg.episodes(
         bandit(rg.spaces.Discrete(2), lambda a: a, lambda key: 100 + 5 * jax.random.normal(key, (1,)))
@@ -137,6 +139,7 @@ class Layers(nnx.Module):
         return self.second(self.dropout(self.norm(self.first(x))))
 
 
+@pytest.mark.slow
 def test_an_nnx_policy_with_frozen_parts_dropout_and_batch_norm():
     model = Layers(nnx.Rngs(0))
     problem = rg.episodes(bandit(rg.spaces.Discrete(2), lambda a: a), model, frozen="first")

@@ -26,6 +26,7 @@ def counter(actions=None, horizon=6, ends_at=None):
     return rg.Env(lambda key: (0, jnp.zeros(1)), step, actions or rg.spaces.Discrete(2), horizon)
 
 
+@pytest.mark.slow
 def test_episodes_replay_in_gymnax():
     env, settings = gymnax.make("CartPole-v1")
     problem = rg.episodes((env, settings), discount=0.9)
@@ -42,6 +43,7 @@ def test_episodes_replay_in_gymnax():
         assert not observations[length:].any()
 
 
+@pytest.mark.slow
 def test_gymnax_keeps_its_own_time_limit():
     env, settings = gymnax.make("CartPole-v1")
     problem = rg.episodes((env, settings.replace(max_steps_in_episode=5)))
@@ -132,6 +134,7 @@ def test_only_a_truncated_state_keeps_its_value():
     assert not steps.terminated.any()
 
 
+@pytest.mark.slow
 def test_segments_report_whole_episodes():
     problem = rg.segments(rg.episodes(counter(rg.spaces.Discrete(1, start=2), horizon=10), discount=0.5), 4)
     history = rg.train(rg.score_function(problem, 3), problem.init(KEY), KEY, 8).history
@@ -179,6 +182,7 @@ def test_a_bad_simulator_is_named(step, message):
         rg.evaluate(problem, problem.init(KEY), KEY, 2)
 
 
+@pytest.mark.slow
 def test_an_env_reports_a_truncation_costs_and_metrics():
     def step(time, action, key):
         return time + 1, jnp.zeros(1), 1.0, False, time == 2, {"wear": time, "speed": 2.0}
@@ -193,6 +197,7 @@ def test_an_env_reports_a_truncation_costs_and_metrics():
         assert [history[name].tolist() for name in ("cost", "speed", "time")] == [[[1, 3.5]], [6], [6]]
 
 
+@pytest.mark.slow
 def test_evaluate_sees_the_episodes_of_draw_or_the_mode_and_keeps_no_steps():
     problem = rg.episodes(counter(rg.spaces.Box(1, 3, (1,)), horizon=45), discount=0.9)
     params = problem.init(KEY)
@@ -203,6 +208,7 @@ def test_evaluate_sees_the_episodes_of_draw_or_the_mode_and_keeps_no_steps():
     assert usage.temp_size_in_bytes < 10**6
 
 
+@pytest.mark.slow
 def test_a_film_is_the_episode_of_draw(tmp_path):
     def step(total, action, key):
         return total + action, jnp.zeros(1), action, False

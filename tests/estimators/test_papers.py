@@ -102,6 +102,7 @@ def test_standing_still_page_keeps_its_estimate_and_scores_each_sample_once():
     assert scored == [100] + [10] * 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_page_under_vmap_draws_only_the_batch_that_it_uses(on_cpu, monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda: on_cpu)
@@ -129,6 +130,7 @@ def test_weights_that_would_overflow_stay_finite():
     assert np.isfinite(cases.ascents(rg.page(problem, 8, 8, 0.0), jnp.float32(0), jnp.float32(500), repeats=8)).all()
 
 
+@pytest.mark.slow
 def test_the_steered_page_corrects_short_steps_and_refreshes_long_ones():
     problem = cases.gaussian(score=lambda x: jnp.sum(jnp.sin(x)))
 

@@ -49,6 +49,7 @@ def test_the_gradient_on_episodes_is_that_of_the_enumerated_worst_share(critic):
     assert cases.standard_errors(draws, exact) < 4 < 20 < cases.standard_errors(draws, case.gradient)
 
 
+@pytest.mark.slow
 def test_bottom_is_the_mirror_of_top():
     def moved(sign, **options):
         method = optax.chain(

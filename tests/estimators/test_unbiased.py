@@ -15,6 +15,9 @@ def shifted(params, amount):
     return jax.tree.map(lambda leaf: leaf + amount, params)
 
 
+LONG = cases.four_steps, cases.regulator
+
+
 @pytest.mark.parametrize("make", cases.ALL)
 def test_value_and_score_function(make):
     case = make()
@@ -25,7 +28,7 @@ def test_value_and_score_function(make):
     assert standard_errors(draws, 1.1 * np.array(case.gradient)) > 4.5, "the test could not see a 10% error"
 
 
-@pytest.mark.parametrize("make", cases.ALL)
+@pytest.mark.parametrize("make", [pytest.param(make, marks=[pytest.mark.slow] * (make in LONG)) for make in cases.ALL])
 def test_page_follows_a_path_without_refreshing(make):
     case = make()
     path = [shifted(case.params, amount) for amount in (-0.14, -0.07, 0.0)]
@@ -69,6 +72,7 @@ def test_the_bias_of_zeroth_order_is_that_of_smoothing(smoothing):
     assert standard_errors(draws, [2, -2 * np.exp(2 * smoothing**2)]) < 4.5
 
 
+@pytest.mark.slow
 def test_an_endless_discounted_return_is_not_truncated():
     mdp, theta = cases.three_states(), jnp.array([0, 0.5, -0.5])
     value, gradient = jax.value_and_grad(lambda theta: rg.mdp.value(mdp, cases.sigmoid_policy(theta)))(theta)
@@ -79,6 +83,7 @@ def test_an_endless_discounted_return_is_not_truncated():
     assert standard_errors(draws, gradient) < 4.5 < standard_errors(draws, 1.1 * gradient)
 
 
+@pytest.mark.slow
 def test_a_critic_is_an_unbiased_baseline_that_lowers_the_variance():
     case = cases.regulator()
     learned = ascents(rg.score_function(rg.with_critic(case.problem), 32), *[case.params] * 12, repeats=200)
@@ -86,6 +91,7 @@ def test_a_critic_is_an_unbiased_baseline_that_lowers_the_variance():
     assert learned.var() < 0.7 * ascents(rg.score_function(case.problem, 32), case.params).var()
 
 
+@pytest.mark.slow
 def test_the_entropy_bonus_is_part_of_the_objective_away_from_the_drawing_point_too():
     case = cases.four_steps(entropy=0.5)
     gradient = jax.grad(cases.four_steps_value)(case.params.weights["theta"], entropy=0.5)

@@ -185,6 +185,7 @@ def awkward_vector(mode, wrapper=lambda vector: vector):
         pytest.param(lambda: functools.partial(next, map(Awkward, (2, 4))), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_costs_and_metrics_read_the_last_observation_and_info(source):
     def cost(obs, action, after, info):
         return jnp.array([after["time"], info["cost"], info.get("crashed", False)])

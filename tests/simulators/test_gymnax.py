@@ -59,6 +59,7 @@ def lengths(env, **options):
     return rg.draw(problem, problem.init(KEY), KEY, 3).x.length
 
 
+@pytest.mark.slow
 def test_a_traced_limit_holds_and_one_past_the_horizon_is_no_number():
     env, settings = gymnax.make("MountainCar-v0")
 
@@ -70,6 +71,7 @@ def test_a_traced_limit_holds_and_one_past_the_horizon_is_no_number():
     assert jax.jit(lambda limit: mean(limit, horizon=300))(250) == -250
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [3, 7])
 def test_an_environments_own_truncation_holds_before_or_after_the_usual_limit(limit):
     class Own(CartPole):
@@ -79,6 +81,7 @@ def test_an_environments_own_truncation_holds_before_or_after_the_usual_limit(li
     assert lengths((Own(), Own().default_params.replace(max_steps_in_episode=5))).tolist() == [limit] * 3
 
 
+@pytest.mark.slow
 def test_wrappers_act_and_a_cost_sees_the_last_state():
     env, settings = gymnax.make("Catch-bsuite")
     wrapped = purerl.LogWrapper(purerl.FlattenObservationWrapper(purerl.StickyActionWrapper(env, 1.0)))

@@ -96,6 +96,7 @@ def test_plots_show_the_data(sweep):
     ]
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes_and_another_is_refused(sweep, tmp_path, monkeypatch):
     def run(key=KEY, steps=40, **options):
         return rg.sweep(method, init, key, steps, seeds=3, grid=GRID, checkpoint=tmp_path, **options)

@@ -111,6 +111,7 @@ def test_an_overflow_in_the_optimizer_is_trouble_too():
     assert np.isfinite(caught.value.run.params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
 def test_each_step_has_its_own_numbers(generator):
     key, rows = jax.random.key(3, impl=generator), np.arange(50.0)
@@ -163,6 +164,7 @@ def test_programs_that_call_different_python_are_not_shared():
     assert (reward(1), reward(2)) == (1, 2)
 
 
+@pytest.mark.slow
 def test_float32_parameters_stay_so_under_x64(float64):
     chain = optax.chain(
         rg.page(PROBLEM, 100), rg.proximal(rg.prox.l1(0.1), optax.linear_schedule(0.1, 0, 9), optax.adam)
