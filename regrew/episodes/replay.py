@@ -18,7 +18,7 @@ from regrew.core.control import Scratch, select, zeros_of
 from regrew.core.parts import static
 from regrew.core.reports import Report
 from regrew.core.types import Array, Key, Params, Scalar, Tree
-from regrew.episodes import action_values, buffer, exploration, offsets
+from regrew.episodes import action_values, buffer, exploration, foresight, offsets
 from regrew.episodes import tally as tallies
 from regrew.episodes.action_values import OfAmounts, OfChoices, Situation
 from regrew.episodes.problem import Episodes, Returns, episodes_in
@@ -60,6 +60,7 @@ class Memory(NamedTuple):
     log_weight: Array  # of the bonus for exploring
     segments: Array
     informed: Array  # the steps taken since rewards first differed
+    foresight: foresight.Foresight | None  # None where the decay is fixed
 
 
 class Visits(NamedTuple):
@@ -78,6 +79,7 @@ class Batch(NamedTuple):
     observations: Tree
     scale: Array  # (channels,) from the critic's mean value to J
     bonus: Array
+    decay: Scalar
     returns: Array
 
 
@@ -85,7 +87,7 @@ class Replay(Returns):
     """See `replay` for the fields."""
 
     critic: OfAmounts | OfChoices
-    decay: Scalar
+    decay: Scalar | None
     length: int = static()
     updates: int = static()
     minibatch: int | None = static()
@@ -116,9 +118,10 @@ class Replay(Returns):
         own = base.PerLane(Lane(cursor, so_far, Scratch(buffer.empty(row, segments * self.length))))
         offset, size = offsets.Offset(jnp.zeros(channels)), jnp.zeros(channels)
         log_weight = exploration.first_log_weight()
-        return Memory(
-            own, tally, critic, view.first_statistics(), offset, size, log_weight, jnp.int32(0), jnp.zeros(())
-        )
+        long = (problem.clock.horizon or 0) >= foresight.SHORTEST_HORIZON
+        lengthens = long and self.decay is None and isinstance(self.critic, OfAmounts)
+        counts, ahead = (jnp.int32(0), jnp.zeros(())), foresight.start() if lengthens else None
+        return Memory(own, tally, critic, view.first_statistics(), offset, size, log_weight, *counts, ahead)
 
     def draw(
         self, problem: Episodes, params: Params, memory: Memory, key: Key, lanes: Lanes
@@ -134,11 +137,12 @@ class Replay(Returns):
 
         # J's gradient is the sum over an episode's steps of the critic's. It is 0 until the critic is ready.
         steps = jnp.minimum(memory.tally.length, 1 / (1 - problem.clock.discount + 1e-9))
-        patience = exploration.patience(exploration.gentleness(unit, _ends_early(problem, memory)))
+        patience = exploration.patience(exploration.gentleness(unit, _ends_early(problem, memory.tally)))
         ready = memory.size.any() & (memory.segments > patience / (lanes.size * self.length))
         scale = steps * moments.unit(memory.size) * ready
         weights = unravel(critic.weights)
-        batch = Batch(lanes, visits, weights, memory.observations, scale, bonus, memory.tally.returns[: len(scale)])
+        decay, returns = self._decay(problem, memory), memory.tally.returns[: len(scale)]
+        batch = Batch(lanes, visits, weights, memory.observations, scale, bonus, decay, returns)
         return batch, memory._replace(critic=critic, log_weight=log_weight), report
 
     def surrogate(
@@ -148,7 +152,7 @@ class Replay(Returns):
         visits, critic = _rows(batch.visits), self.critic
         distribution = jax.vmap(functools.partial(_policy, problem, params))(visits.observation)
         if isinstance(critic, OfAmounts):
-            state = self._situation(problem, params, batch.observations, visits.observation, visits.time)
+            state = _situation(problem, params, batch.observations, batch.decay, visits.observation, visits.time)
             slopes = batch.scale * critic.climbed(batch.critic, state, distribution, visits.noise, batch.bonus)
         else:  # the softmax is of the reward less the charges for costs, so all of the slope is the reward's
             worth = _worth(weighting.prices, batch.scale)
@@ -176,7 +180,7 @@ class Replay(Returns):
         """Takes a segment's steps, and stores them."""
         (cursor, totals, ring), horizon = memory.lanes.rows, problem.clock.horizon
         informed = memory.informed + (memory.segments == 0)  # until a batch shows that rewards do not differ
-        hold_key, ends_early = jax.random.fold_in(key, keys.HOLD), _ends_early(problem, memory)
+        hold_key, ends_early = jax.random.fold_in(key, keys.HOLD), _ends_early(problem, memory.tally)
         noise = exploration.noise_filter(hold_key, lanes, self.critic.unit, ends_early, informed, self.length)
         cursor, steps = problem.runner.segment(params, cursor, lanes.keys(key), self.length, noise)
         tally, totals, report = tallies.updated(problem, params, memory.tally, totals, cursor, steps, lanes, _RECENCY)
@@ -184,7 +188,7 @@ class Replay(Returns):
         rewards, offset = problem.rewards(steps), memory.offset
         if horizon is not None:
             offset = select(memory.segments == 0, offsets.common_offset(rewards, steps, horizon, lanes), offset)
-            rewards = offsets.removed(offset, rewards, steps, horizon - 1 - steps.time, self._discount(problem))
+            rewards = offsets.removed(offset, rewards, steps, horizon - 1 - steps.time, self._decay(problem, memory))
         size = moments.root_mean_square(rewards, lambda values: lanes.mean(values.mean(0)))
         size = moments.blended(memory.size, size, 1 / (memory.segments + 1.0))
 
@@ -196,6 +200,12 @@ class Replay(Returns):
         ring = Scratch(buffer.written(ring.held, self._rows(problem, steps, rewards), memory.segments))
         changes = {"tally": tally, "observations": observations, "offset": offset, "size": size}
         changes["informed"] = memory.informed + (size[0] > 0) * float(lanes.size * self.length)
+        if memory.foresight is not None:
+            episodes, batch = report.counts["samples"].approximate(), lanes.size * self.length
+            taken = (memory.segments + 1.0) * batch
+            changes["foresight"] = foresight.updated(
+                memory.foresight, tally, episodes, problem.clock.certain, taken, batch
+            )
         own = base.PerLane(Lane(cursor, totals, ring))
         return memory._replace(lanes=own, segments=memory.segments + 1, **changes), report
 
@@ -215,7 +225,8 @@ class Replay(Returns):
         position_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(lanes.keys(key))
         positions = buffer.positions(ring, memory.segments, self.length, position_keys, (self.updates, count), reach)
         noise = jax.vmap(lambda key: critic.noise(key, (self.updates, count)), out_axes=2)(noise_keys)
-        situation = functools.partial(self._situation, problem, params, memory.observations)
+        decay = self._decay(problem, memory)
+        situation = functools.partial(_situation, problem, params, memory.observations, decay)
         rate = learning_rate(self.updates, memory.informed)
         # The channels share features, so each draws on them as far as the policy heeds it. Adam takes the head of
         # each as far whatever its weight, so a cost's values are ready when its price rises.
@@ -223,7 +234,7 @@ class Replay(Returns):
 
         def update(learned: CriticState, draws: tuple[Array, Array | None]) -> tuple[CriticState, Visits]:
             position, noise = draws
-            drawn = buffer.sample(ring, position, reach, self._discount(problem))
+            drawn = buffer.sample(ring, position, reach, decay)
             shares, steps = lanes.shares(drawn.known.T.astype(float)).T.ravel() / count, _rows(drawn)
             later = jax.vmap(functools.partial(_policy, problem, params))(steps.later_observation)
             state = situation(steps.later_observation, steps.later_time)
@@ -249,21 +260,16 @@ class Replay(Returns):
         view = problem.runner.policy.critic_view
         return self.critic.init(jax.random.key(0), view.encode(view.blank()), channels)
 
-    def _discount(self, problem: Episodes) -> Array:
-        return jnp.minimum(checks.floating(problem.clock.discount), self.decay)
+    def _decay(self, problem: Episodes, memory: Memory) -> Array:
+        """Returns the critic's discount."""
+        decay = foresight.FIRST_DECAY if self.decay is None else self.decay
+        decay = decay if memory.foresight is None else memory.foresight.decay
+        return jnp.minimum(checks.floating(problem.clock.discount), decay)
 
     def _rows(self, problem: Episodes, steps: Steps, rewards: Array) -> buffer.Ring:
         """The stated return ends at the time limit, so the critic, which knows the time left, counts nothing later."""
         last = steps.terminated | (steps.time + 1 == (problem.clock.horizon or 0))
         return buffer.Ring(steps.observation, steps.action, rewards, steps.time, last)
-
-    def _situation(
-        self, problem: Episodes, params: Params, statistics: Tree, observation: Tree, time: Array
-    ) -> Situation:
-        horizon, policy = problem.clock.horizon, problem.runner.policy
-        seen = jax.vmap(lambda x: policy.critic_view.standard(statistics, policy.for_critic(params, x)))(observation)
-        ending = jnp.zeros(time.shape) if horizon is None else self._discount(problem) ** (horizon - time)
-        return Situation(seen, ending)
 
 
 def learning_rate(updates: int, steps: Any) -> Any:
@@ -277,8 +283,16 @@ def _worth(prices: Array | None, units: Array) -> Array:
     return jax.lax.stop_gradient(jnp.append(1, -prices) * units / moments.unit(units[0]))
 
 
-def _ends_early(problem: Episodes, memory: Memory) -> Array:
-    return memory.tally.settled & (memory.tally.length < problem.clock.certain)
+def _ends_early(problem: Episodes, tally: tallies.Tally) -> Array:
+    return tally.settled & (tally.length < problem.clock.certain)
+
+
+def _situation(
+    problem: Episodes, params: Params, statistics: Tree, decay: Scalar, observation: Tree, time: Array
+) -> Situation:
+    horizon, policy = problem.clock.horizon, problem.runner.policy
+    seen = jax.vmap(lambda x: policy.critic_view.standard(statistics, policy.for_critic(params, x)))(observation)
+    return Situation(seen, jnp.zeros(time.shape) if horizon is None else jnp.power(decay, horizon - time))
 
 
 def _policy(problem: Episodes, params: Params, observation: Tree) -> Any:
@@ -301,7 +315,7 @@ def replay(
     updates: int | None = None,
     minibatch: int | None = None,
     memory: int = 2**28,
-    decay: Scalar = 0.99,
+    decay: Scalar | None = None,
     critic: Any = None,
 ) -> Any:
     """Returns the same episodes, learned from by replay: a batch size now counts lanes.
@@ -320,7 +334,9 @@ def replay(
         minibatch: Stored steps in each update; by default as many as a batch takes, and at least 256. For images
             it is half of that.
         memory: The most bytes of stored steps. At most 2¹⁹ steps are kept.
-        decay: The critic's discount, if the problem's own is not lower.
+        decay: The critic's discount, if the problem's own is not lower. By default it is 0.99. With continuous actions
+            and episodes of 500 steps or more, of which none ends early, it rises to at most 0.999 once the return has
+            all but stopped rising.
         critic: A linen or nnx module that gives features of `(observation, action)`, or for choices of the
             observation alone. Both are standardized, and regrew adds the last, linear layer.
 
@@ -337,7 +353,8 @@ def replay(
             "replay needs a network with no memory that returns logits or a mean, and a problem without entropy=; "
             "use rg.segments or rg.with_critic"
         )
-    checks.fraction("decay", decay)
+    if decay is not None:
+        checks.fraction("decay", decay)
     if updates is None:
         updates = _IMAGE_UPDATES if own.runner.policy.critic_view.has_images else _UPDATES
     minibatch = None if minibatch is None else checks.count("minibatch", minibatch)

@@ -8,28 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from regrew.core import chain, checks, reports
+from regrew.core import chain, checks, reports, windows
 from regrew.core.control import Stage, any_across_vmap, branch, kept, select
 from regrew.core.reports import Report
 from regrew.core.settings import recorded
 from regrew.core.types import Array, Key, Method, Params, Scalar, Tree
 from regrew.estimators import base
 
-_GROWTH = 1.25  # of the steps so far, from the end of one window to the end of the next
-_GAIN = 0.03  # the share of all its progress by which a window must beat the best earlier one
-_PATIENCE = 2  # windows
-
-
-class RewardWindows(NamedTuple):
-    """Mean rewards over successive windows of steps, each less the `first` reward."""
-
-    first: Array
-    total: Array  # over this window's samples
-    samples: Array
-    end: Array  # of this window
-    best: Array
-    stalled: Array  # windows in a row that did not beat the best
-    worse: Array  # windows in a row that fell below the first reward
+_GAIN, _PATIENCE = 0.03, 2  # a share of all the progress, and windows in a row that gain less
 
 
 class Muted(NamedTuple):
@@ -45,7 +31,7 @@ class Muted(NamedTuple):
 class State(NamedTuple):
     stages: tuple[Tree, Tree]
     stage: Stage
-    progress: RewardWindows
+    progress: windows.RewardWindows
     report: Report
 
 
@@ -80,9 +66,8 @@ def staged(first: Method, second: Method, *, after: Scalar, trial: Scalar | None
         stages = tuple(method.init(params) for method in methods)
         if not all({"samples", "env_steps"} <= reports.merged(stage).counts.keys() for stage in stages):
             raise TypeError("staged takes two whole methods, each with an estimator in it")
-        zero, end, none = jnp.zeros(()), jnp.minimum(after, trial).astype(float) / _GROWTH**_PATIENCE, jnp.int32(0)
-        progress = RewardWindows(zero, zero, zero, end, zero - jnp.inf, none, none)
-        progress, report = jax.tree.map(jnp.copy, (progress, _report(stages, jnp.array(False))))  # to be donated
+        progress = windows.first_window(jnp.minimum(after, trial).astype(float) / windows.GROWTH**_PATIENCE)
+        report = jax.tree.map(jnp.copy, _report(stages, jnp.array(False)))  # to be donated
         return State(_retyped(stages, Report, Muted), Stage(jnp.array(False)), progress, report)
 
     def advance(updates: Tree, state: State, params: Params, key: Key) -> tuple[Tree, State]:
@@ -102,9 +87,11 @@ def staged(first: Method, second: Method, *, after: Scalar, trial: Scalar | None
         before, switched = _retyped(state.stages, Muted, Report), state.stage.second
         moves, stages = zip(*map(run, methods, (~switched, switched), before, strict=True), strict=True)
         old, new = _report(before, switched), _report(stages, switched)
-        progress, steps = _followed(state.progress, old, new), new.counts["env_steps"].approximate()
-        ended = (progress.stalled >= _PATIENCE) & (steps >= after) | (progress.worse >= _PATIENCE) & (steps >= trial)
         added = {name: count.minus(old.counts[name]) for name, count in new.counts.items()}
+        steps, none_yet = new.counts["env_steps"].approximate(), old.counts["samples"].approximate() == 0
+        samples = added["samples"].approximate()
+        progress = windows.followed(state.progress, new.metrics["reward"], samples, steps, first=none_yet, gain=_GAIN)
+        ended = (progress.stalled >= _PATIENCE) & (steps >= after) | (progress.worse >= _PATIENCE) & (steps >= trial)
         report = new._replace(counts=added).after(state.report)
         state = State(_retyped(stages, Report, Muted), Stage(switched | ended), progress, report)
         return select(switched, moves[1], moves[0]), state
@@ -122,21 +109,6 @@ def _report(stages: tuple[Tree, ...], switched: Array) -> Report:
 
     report = select(switched, comparable(second), comparable(first))
     return report._replace(counts=second.after(first).counts).with_metrics(stage=1 + jnp.asarray(switched, jnp.int32))
-
-
-def _followed(progress: RewardWindows, old: Report, new: Report) -> RewardWindows:
-    """Adds a step's samples to the window, and judges the window if it has ended."""
-    samples = new.counts["samples"].minus(old.counts["samples"]).approximate()
-    reward = jax.lax.stop_gradient(new.metrics["reward"]).astype(float)
-    first = jnp.where(old.counts["samples"].approximate() == 0, reward, progress.first)
-    progress = progress._replace(
-        first=first, total=progress.total + samples * (reward - first), samples=progress.samples + samples
-    )
-    steps, mean = new.counts["env_steps"].approximate(), progress.total / jnp.maximum(progress.samples, 1)
-    stalled = jnp.where(mean - progress.best > _GAIN * jnp.abs(mean), 0, progress.stalled + 1)
-    worse, zero = jnp.where(mean < 0, progress.worse + 1, 0), jnp.zeros(())
-    judged = RewardWindows(first, zero, zero, progress.end * _GROWTH, jnp.maximum(mean, progress.best), stalled, worse)
-    return select((steps >= progress.end) & (progress.samples > 0), judged, progress)
 
 
 def _retyped(tree: Tree, old: Any, new: Any) -> Tree:

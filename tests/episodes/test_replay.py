@@ -97,6 +97,7 @@ def test_late_noise_is_held_only_while_episodes_end_early(ends_early):
     assert np.mean(noise[0] == noise[1]) == pytest.approx(0.15 * ends_early, abs=0.04)
 
 
+@pytest.mark.slow
 def test_a_cost_shapes_the_critics_features_only_as_far_as_it_is_priced():
     def features(cost, price):
         problem = rg.episodes(delayed(rg.spaces.Discrete(3), lambda a: a), cost=cost)
@@ -214,6 +215,7 @@ def test_a_network_as_the_critic_of_states_learns_the_values_in_any_units():
         np.testing.assert_allclose(value, left * 10_000.5, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_a_critic_learns_no_slope_from_the_luck_of_a_few_episodes():
     """What a random walk has still to gain is independent of where it is, but a fit to one walk has a slope near −1."""
     walks = np.random.default_rng(0).normal(0, 0.15, (600, 64, 1, 1)).cumsum(1).astype(np.float32)
@@ -257,3 +259,32 @@ def test_a_critic_reads_the_trunk_and_never_moves_it(critic):
     expected = np.tanh(np.array([0.5, 1, 2]) @ layer["kernel"] + layer["bias"])
     np.testing.assert_allclose(policy.for_critic(run.params, 0.5), expected, rtol=1e-6)
     assert policy.critic_view.example.shape == (2,)
+
+
+def paid_its_action(horizon, longest=np.inf):
+    def step(time, action, key):
+        return time + 1, jnp.zeros(1), action[0], time + 1 >= longest
+
+    return rg.Env(lambda key: (0, jnp.zeros(1)), step, rg.spaces.Box(0, 1, (1,)), horizon)
+
+
+@pytest.mark.slow
+def test_the_critic_looks_further_once_the_return_is_flat_unless_episodes_end_early():
+    def decay_after(env, *steps):
+        problem = rg.replay(rg.episodes(env), updates=1, minibatch=8)
+        method = optax.chain(rg.score_function(problem, 8), optax.sgd(0))
+        runs = [rg.train(method, problem.init(KEY), KEY, env_steps=count) for count in steps]
+        return [run.state[0].memory.foresight.decay for run in runs]
+
+    assert decay_after(paid_its_action(500), 50_000, 400_000) == pytest.approx([0.99, 1 - 1 / 500])
+    assert decay_after(paid_its_action(500, longest=400), 400_000) == pytest.approx([0.99])
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_swimmer_finds_the_stroke_that_a_discount_hides():
+    """With a decay of 0.99 throughout, it earns about 45."""
+    pytest.importorskip("mujoco")
+    problem = rg.episodes("Swimmer-v5")
+    run = rg.train(rg.auto(problem), problem.init(KEY), KEY, env_steps=300_000)
+    assert rg.evaluate(problem, run.params, KEY, 8).mean > 120
