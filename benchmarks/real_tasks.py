@@ -48,6 +48,7 @@ GAMES = "Breakout-MinAtar", "Asterix-MinAtar", "Freeway-MinAtar"
 TASKS = {
     **{name: Task(lambda name=name: name, 500_000, 16, earlier=(200_000,), seconds=180) for name in MUJOCO},
     **{name: Task(lambda name=name: name, 1_500_000, 64, greedy=True, earlier=(750_000,)) for name in GAMES},
+    "Swimmer-v5": Task(lambda: "Swimmer-v5", 200_000, 16),
     "saving-100": Task(lambda: operations.saving(100), 2_000_000, 1000),
     "saving-250": Task(lambda: operations.saving(250), 2_000_000, 1000),
     "pricing": Task(operations.pricing, 2_000_000, 10_000),
@@ -57,10 +58,7 @@ TASKS = {
     "offset": Task(operations.offset, 2_000_000, 1000, lambda rewards: (rewards - 1e4).mean()),
     # No setting was chosen on these.
     "Pusher-v5": Task(lambda: "Pusher-v5", 200_000, 64),
-    **{
-        name: Task(lambda name=name: name, 200_000, 16)
-        for name in ("Ant-v5", "Swimmer-v5", "InvertedDoublePendulum-v5")
-    },
+    **{name: Task(lambda name=name: name, 200_000, 16) for name in ("Ant-v5", "InvertedDoublePendulum-v5")},
     "SpaceInvaders-MinAtar": Task(lambda: "SpaceInvaders-MinAtar", 500_000, 64),
     "maintenance": Task(operations.maintenance, 2_000_000, 10_000),
 }
