@@ -32,7 +32,7 @@ def start() -> Foresight:
 
 def updated(foresight: Foresight, tally: Tally, episodes: Array, horizon: int, taken: Array, steps: int) -> Foresight:
     """Takes in a batch of so many `steps`, in which some `episodes` ended. With it, `taken` steps have been taken."""
-    progress, ended_early = foresight.progress, foresight.ended_early | (tally.settled & (tally.length < horizon))
+    progress, ended_early = foresight.progress, foresight.ended_early | tally.ends_before(horizon)
     first = (progress.samples == 0) & (progress.best == -jnp.inf)
     progress = windows.followed(progress, tally.returns[0], episodes, taken, first=first, gain=_GAIN)
     begun = (progress.stalled >= _PATIENCE) | (foresight.decay > FIRST_DECAY)

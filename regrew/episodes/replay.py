@@ -137,7 +137,7 @@ class Replay(Returns):
 
         # J's gradient is the sum over an episode's steps of the critic's. It is 0 until the critic is ready.
         steps = jnp.minimum(memory.tally.length, 1 / (1 - problem.clock.discount + 1e-9))
-        patience = exploration.patience(exploration.gentleness(unit, _ends_early(problem, memory.tally)))
+        patience = exploration.patience(exploration.gentleness(unit, memory.tally.ends_before(problem.clock.certain)))
         ready = memory.size.any() & (memory.segments > patience / (lanes.size * self.length))
         scale = steps * moments.unit(memory.size) * ready
         weights = unravel(critic.weights)
@@ -180,7 +180,7 @@ class Replay(Returns):
         """Takes a segment's steps, and stores them."""
         (cursor, totals, ring), horizon = memory.lanes.rows, problem.clock.horizon
         informed = memory.informed + (memory.segments == 0)  # until a batch shows that rewards do not differ
-        hold_key, ends_early = jax.random.fold_in(key, keys.HOLD), _ends_early(problem, memory.tally)
+        hold_key, ends_early = jax.random.fold_in(key, keys.HOLD), memory.tally.ends_before(problem.clock.certain)
         noise = exploration.noise_filter(hold_key, lanes, self.critic.unit, ends_early, informed, self.length)
         cursor, steps = problem.runner.segment(params, cursor, lanes.keys(key), self.length, noise)
         tally, totals, report = tallies.updated(problem, params, memory.tally, totals, cursor, steps, lanes, _RECENCY)
@@ -281,10 +281,6 @@ def _worth(prices: Array | None, units: Array) -> Array:
     """Returns what a unit of each channel adds to the reward less the charges, in units of reward."""
     prices = jnp.zeros(len(units) - 1) if prices is None else jnp.ravel(prices)
     return jax.lax.stop_gradient(jnp.append(1, -prices) * units / moments.unit(units[0]))
-
-
-def _ends_early(problem: Episodes, tally: tallies.Tally) -> Array:
-    return tally.settled & (tally.length < problem.clock.certain)
 
 
 def _situation(

@@ -18,6 +18,10 @@ class Tally(NamedTuple):
     length: Array
     settled: Array
 
+    def ends_before(self, steps: int) -> Array:
+        """Says whether any of the episodes that ended last was shorter than this."""
+        return self.settled & (self.length < steps)
+
 
 def endless_lanes(problem: Episodes, size: int) -> Lanes:
     if size > (problem.env.capacity or size):
